@@ -1,0 +1,103 @@
+"""Metrics: linear maps `A` under which the target looks like a standard normal.
+
+`A @ A.T` plays the part of the target's covariance, which is HMC's inverse mass matrix.
+"""
+
+import chex
+import jax.numpy as jnp
+
+from jaxmc.core.arrays import Array, matmul
+from jaxmc.core.struct import Struct
+
+
+class Metric(Struct):
+    """A square root of a covariance in unconstrained coordinates."""
+
+    def push(self, vector: Array) -> Array:
+        """`A @ vector`: a whitened step, as a step in the coordinates."""
+        raise NotImplementedError
+
+    def pull(self, gradient: Array) -> Array:
+        """`A.T @ gradient`: a gradient in the coordinates, as a whitened one."""
+        raise NotImplementedError
+
+    def whiten(self, step: Array) -> Array:
+        """The inverse of `push`."""
+        raise NotImplementedError
+
+    def check(self, size: int) -> None:
+        """Raise `AssertionError` unless the shapes suit `size` coordinates."""
+
+
+class DiagonalMetric(Metric):
+    """A scale for each coordinate.
+
+    Attributes:
+        scale: Standard deviations, `[d]`.
+    """
+
+    scale: Array
+
+    def push(self, vector: Array) -> Array:
+        return self.scale * vector
+
+    def pull(self, gradient: Array) -> Array:
+        return self.scale * gradient
+
+    def whiten(self, step: Array) -> Array:
+        return step / self.scale
+
+    def check(self, size: int) -> None:
+        chex.assert_shape(self.scale, (size,))
+
+
+class DenseMetric(Metric):
+    """Any covariance, at a cost of `d ** 2` for each product.
+
+    Attributes:
+        factor: A matrix with `factor @ factor.T` the covariance, such as its Cholesky factor.
+    """
+
+    factor: Array
+
+    def push(self, vector: Array) -> Array:
+        return matmul(self.factor, vector)
+
+    def pull(self, gradient: Array) -> Array:
+        return matmul(gradient, self.factor)
+
+    def whiten(self, step: Array) -> Array:
+        return jnp.linalg.solve(self.factor, step)
+
+    def check(self, size: int) -> None:
+        chex.assert_shape(self.factor, (size, size))
+
+
+class LowRankMetric(Metric):
+    """A scale for each coordinate, and a further stretch along a few directions.
+
+    Attributes:
+        scale: Standard deviations, `[d]`.
+        directions: Orthonormal rows in the scaled coordinates, `[rank, d]`.
+        stretch: The standard deviation along each of them, `[rank]`.
+    """
+
+    scale: Array
+    directions: Array
+    stretch: Array
+
+    def push(self, vector: Array) -> Array:
+        return self.scale * self._stretched(vector, self.stretch)
+
+    def pull(self, gradient: Array) -> Array:
+        return self._stretched(self.scale * gradient, self.stretch)
+
+    def whiten(self, step: Array) -> Array:
+        return self._stretched(step / self.scale, 1 / self.stretch)
+
+    def check(self, size: int) -> None:
+        chex.assert_shape(self.scale, (size,))
+        chex.assert_shape(self.directions, (*self.stretch.shape, size))
+
+    def _stretched(self, vector: Array, stretch: Array) -> Array:
+        return vector + matmul((stretch - 1) * matmul(self.directions, vector), self.directions)

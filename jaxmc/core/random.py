@@ -1,0 +1,138 @@
+"""Random numbers in bulk.
+
+On a CPU, `jax.random` with a key per chain costs more than a cheap density does. XLA vectorises a
+generator only when it is unrolled, runs over one flat array, and is not fused into its users. So a
+kernel states how much noise a step needs, and is handed noise made that way for the whole batch.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jaxmc.core.arrays import Array
+from jaxmc.core.struct import Struct
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+# A counter that `jax.random.split` and `fold_in` never use, so our bits are never their keys.
+_OWN_STREAM = np.uint32(0x9E3779B9)
+
+
+def threefry(seed: Any, left: Array, right: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 (Salmon et al., 2011): JAX's generator, which JAX loops on a CPU."""
+    left, right, first, second = jnp.broadcast_arrays(left, right, seed[0], seed[1])
+    keys = (first, second, first ^ second ^ np.uint32(0x1BD11BDA))
+    left, right = lax.add(left, first), lax.add(right, second)
+    for group in range(1, 6):
+        for rotation in _ROTATIONS[(group - 1) % 2]:
+            left = lax.add(left, right)
+            high = lax.shift_left(right, np.uint32(rotation))
+            low = lax.shift_right_logical(right, np.uint32(32 - rotation))
+            right = lax.bitwise_xor(lax.bitwise_or(high, low), left)
+        left = lax.add(left, keys[group % 3])
+        right = lax.add(lax.add(right, keys[(group + 1) % 3]), np.uint32(group))
+    return left, right
+
+
+def seed_words(key: Any) -> Array:
+    """The two 32-bit words of an integer seed, a typed key or a legacy key."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        is_integer = isinstance(key, int) if dtype is None else jnp.issubdtype(dtype, jnp.integer)
+        if not is_integer or np.shape(key) not in ((), (2,), (4,)):
+            raise ValueError(f"key must be an integer seed or one JAX key; got {key!r}.")
+        key = jax.random.key(key) if np.ndim(key) == 0 else jax.random.wrap_key_data(key)
+    if key.shape != ():
+        raise ValueError(f"key must be one JAX key; got an array of shape {key.shape}.")
+    words = jax.random.key_data(key)
+    return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+
+
+def unit_interval(word: Array, extra: Array, dtype: Any) -> Array:
+    """A uniform on the open interval (0, 1), symmetric about one half. float64 uses both words."""
+    if dtype == jnp.float64:
+        grid = word.astype(dtype) * 2.0**20 + (extra >> 12).astype(dtype)
+        return (grid + 0.5) * 2.0**-52
+    return ((word >> 9).astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-23
+
+
+class NoiseShape(NamedTuple):
+    """How much noise one step of one chain needs."""
+
+    normals: int = 0
+    uniforms: int = 0
+    key: bool = False
+    dtype: Any = jnp.float32
+
+    @property
+    def size(self) -> int:
+        return self.normals + self.uniforms + 2 * self.key
+
+
+class Noise(Struct):
+    """The random numbers of one step.
+
+    Attributes:
+        normal: Standard normals, `[normals]`.
+        uniform: Uniforms on (0, 1), `[uniforms]`.
+        seed: Two words for a step that cannot say in advance what it will draw.
+    """
+
+    normal: Array
+    uniform: Array
+    seed: Array
+
+    @property
+    def key(self) -> Array:
+        """A key for `jax.random`."""
+        return jax.random.wrap_key_data(self.seed, impl="threefry2x32")
+
+
+def draw_noise(seed: Array, step: Array, chain: Array, shape: NoiseShape, axis: int) -> Noise:
+    """Noise that depends on nothing but (seed, step, chain), for any batch of those.
+
+    `seed[0]`, `seed[1]`, `step` and `chain` broadcast against each other. `axis` is where the
+    numbers of one step go among the batch axes.
+    """
+    batch = [jnp.expand_dims(x, axis) for x in jnp.broadcast_arrays(*seed, step, chain)]
+    index = lax.broadcasted_iota(jnp.uint32, _resized(batch[0].shape, axis, shape.size), axis)
+    counter = batch[3] * np.uint32(shape.size) + index
+    first, second, steps = (jnp.broadcast_to(x, index.shape).ravel() for x in batch[:3])
+    words = threefry((first, second), steps, counter.ravel())
+    word, extra = lax.optimization_barrier(words if shape.dtype == jnp.float64 else words[:1] * 2)
+
+    def part(start: int, count: int, transform: Callable[[Array, Array], Array]) -> Array:
+        pieces = (
+            lax.slice_in_dim(x.reshape(index.shape), start, start + count, axis=axis).ravel()
+            for x in (word, extra)
+        )
+        flat = lax.optimization_barrier(transform(*pieces))
+        return flat.reshape(_resized(index.shape, axis, count))
+
+    uniform = functools.partial(unit_interval, dtype=shape.dtype)
+    return Noise(
+        normal=part(0, shape.normals, lambda *w: 2**0.5 * lax.erf_inv(2 * uniform(*w) - 1)),
+        uniform=part(shape.normals, shape.uniforms, uniform),
+        seed=part(shape.normals + shape.uniforms, 2 * shape.key, lambda word, _: word),
+    )
+
+
+def noise_from_key(key: Any, shape: NoiseShape) -> Noise:
+    """The noise of one step. Under `vmap` it is drawn for all keys in one flat pass."""
+
+    @custom_vmap
+    def draw(seeds: Array) -> Noise:
+        words = jnp.moveaxis(seeds, -1, 0)
+        return draw_noise(words, jnp.uint32(_OWN_STREAM), jnp.uint32(0), shape, seeds.ndim - 1)
+
+    draw.def_vmap(lambda size, batched, seeds: (draw(seeds), Noise(True, True, True)))  # type: ignore[arg-type]
+    return draw(seed_words(key))
+
+
+def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])

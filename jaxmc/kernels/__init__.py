@@ -1,0 +1,1 @@
+"""Markov kernels, a folder for each family."""

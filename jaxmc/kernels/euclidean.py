@@ -1,0 +1,146 @@
+"""The base of kernels that move in unconstrained coordinates, with a step size and a metric."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.info import Info
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.metric import DiagonalMetric, Metric
+from jaxmc.core.position import as_arrays
+from jaxmc.core.random import Noise, NoiseShape
+from jaxmc.core.target import Point, Target, TargetLike, Unconstrained, as_target
+from jaxmc.core.tuner import Tuner
+from jaxmc.tuning.euclidean import EuclideanTuner
+
+_METRIC_FORMS = ("diagonal", "dense", "low_rank")
+
+
+class EuclideanKernel(Kernel):
+    """A kernel for real-valued positions. Warm-up tunes the settings that are `None`.
+
+    Attributes:
+        step_size: The length of a step in each coordinate, in units of the metric. Without
+            warm-up, `None` is the size that suits a standard normal of the same dimension.
+        metric: A `Metric`, or the form of one to tune: "diagonal", "dense" or "low_rank".
+            `None` lets warm-up choose the form; without warm-up it is the identity.
+        target_acceptance: The acceptance rate that the step size is tuned for.
+    """
+
+    step_size: Any = None
+    metric: Any = dataclasses.field(default=None, kw_only=True)
+    target_acceptance: Any = dataclasses.field(default=None, kw_only=True)
+
+    uses_gradient: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require(
+            "step_size", self.step_size, "positive and finite", lambda x: (x > 0) & (x < np.inf)
+        )
+        require(
+            "target_acceptance", self.target_acceptance, "in (0, 1)", lambda x: (x > 0) & (x < 1)
+        )
+        is_form = isinstance(self.metric, str) and self.metric in _METRIC_FORMS
+        if not (is_form or isinstance(self.metric, Metric | None)):
+            raise ValueError(
+                f"metric must be a Metric, such as DiagonalMetric(scale), or one of "
+                f"{', '.join(map(repr, _METRIC_FORMS))}; got {self.metric!r}."
+            )
+
+    def transition(self, noise: Noise, target: Unconstrained, state: Point) -> tuple[Point, Info]:
+        """One transition in the coordinates. Every setting has a value."""
+        raise NotImplementedError
+
+    def default_step_size(self, size: int) -> float:
+        """The step size for a standard normal of `size` dimensions."""
+        raise NotImplementedError
+
+    def default_acceptance(self, size: int) -> float:
+        """The most efficient acceptance rate for such a normal."""
+        raise NotImplementedError
+
+    def steps_per_draw(self, size: int) -> int:
+        """About how many steps do the work of one independent draw. It scales warm-up."""
+        return 1
+
+    def failed(self, info: Info) -> Array:
+        """Which of these steps suggest that the step size is too long for part of the target."""
+        return jnp.zeros_like(info.faults, bool)
+
+    def cautious_acceptance(self, failure_rate: Array) -> Array:
+        """The acceptance rate to aim for, after this share of steps failed."""
+        return self.target_acceptance
+
+    def with_length(self, unset: frozenset[str], rough: Array, reach: Any) -> Self:
+        """The kernel with its trajectory length set for the next warm-up window.
+
+        Args:
+            unset: The settings that may be tuned.
+            rough: Whether the metric is still too poor to be worth long trajectories.
+            reach: A function that gives the target's largest whitened standard deviation.
+        """
+        return self
+
+    def conform(self, position: PyTree) -> PyTree:
+        return as_arrays(position, real=True)
+
+    def init(self, target: TargetLike, position: PyTree) -> Point:
+        position = self.conform(position)
+        view = as_target(target).unconstrained(position, self.uses_gradient)
+        return view.evaluate(view.space.unconstrain(position)).replace(position=position)
+
+    def noise_shape(self, state: Point) -> NoiseShape:
+        return NoiseShape(state.coordinates.size, 1, dtype=state.coordinates.dtype)
+
+    def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
+        view = target.unconstrained(state.position, self.uses_gradient)
+        return self.with_defaults(state).transition(noise, view, state)
+
+    def tuner(self) -> Tuner:
+        unset = [name for name, value in vars(self).items() if isinstance(value, str | None)]
+        return EuclideanTuner(self, frozenset(unset))
+
+    def with_defaults(self, state: Point) -> Self:
+        """The kernel with a value for every setting, in the state's precision."""
+        size, dtype = state.coordinates.size, state.coordinates.dtype
+        metric = self.metric if isinstance(self.metric, Metric) else DiagonalMetric(jnp.ones(size))
+        if jnp.ndim(self.step_size if self.step_size is not None else 0) != 0:
+            raise ValueError(
+                f"step_size must be one number; got shape {jnp.shape(self.step_size)}. For a scale "
+                "in each coordinate, pass metric=DiagonalMetric(scale)."
+            )
+        try:
+            metric.check(size)
+        except AssertionError as error:
+            raise ValueError(
+                f"metric does not suit a target of {size} dimensions: {error}"
+            ) from None
+        settings = {
+            "metric": metric,
+            "step_size": _or(self.step_size, self.default_step_size(size)),
+            "target_acceptance": _or(self.target_acceptance, self.default_acceptance(size)),
+        }
+        return self.replace(**jax.tree.map(lambda x: jnp.asarray(x, dtype), settings))
+
+
+def require(name: str, value: Any, wanted: str, test: Callable[[np.ndarray], Any]) -> None:
+    """Raise unless a setting passes its test. Settings that are open or traced are let through."""
+    if value is None or is_traced(value):
+        return
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf" or not np.all(test(array)):
+        raise ValueError(f"{name} must be {wanted}; got {value!r}.")
+
+
+def is_count(value: np.ndarray) -> Any:
+    """The test for a setting that is a positive integer."""
+    return value.dtype.kind != "f" and value >= 1
+
+
+def _or(setting: Any, default: float) -> Any:
+    return default if setting is None else setting

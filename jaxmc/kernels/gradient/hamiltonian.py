@@ -1,0 +1,58 @@
+"""Hamiltonian dynamics in whitened coordinates, where the momentum is a standard normal."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxmc.core.arrays import Array
+from jaxmc.core.info import Info
+from jaxmc.core.metric import Metric
+from jaxmc.core.target import Point, Unconstrained
+from jaxmc.kernels.euclidean import EuclideanKernel
+
+# An energy error beyond this means that the integrator has left the true path.
+DIVERGENCE = 1000.0
+
+
+class Phase(NamedTuple):
+    """What the integrator carries. `force` is the whitened gradient."""
+
+    coordinates: Array
+    momentum: Array
+    force: Array
+
+
+class Dynamics(NamedTuple):
+    """The flow of one target under one metric."""
+
+    target: Unconstrained
+    metric: Metric
+
+    def launch(self, point: Point, momentum: Array) -> Phase:
+        return Phase(point.coordinates, momentum, self.metric.pull(self.target.grad(point)))
+
+    def leapfrog(self, phase: Phase, step_size: Array) -> tuple[Phase, Point]:
+        """Half a kick, a drift, half a kick. It costs one gradient."""
+        momentum = phase.momentum + step_size / 2 * phase.force
+        point = self.target.evaluate(phase.coordinates + step_size * self.metric.push(momentum))
+        force = self.metric.pull(self.target.grad(point))
+        return Phase(point.coordinates, momentum + step_size / 2 * force, force), point
+
+    def energy(self, point: Point, momentum: Array) -> Array:
+        return jnp.sum(momentum**2) / 2 - self.target.logdensity(point)
+
+
+class HamiltonianKernel(EuclideanKernel):
+    """What `HMC` and `NUTS` share."""
+
+    def default_step_size(self, size: int) -> float:
+        return 1.2 / size**0.25
+
+    def default_acceptance(self, size: int) -> float:
+        return 0.8
+
+    def failed(self, info: Info) -> Array:
+        return info.diverging
+
+    def cautious_acceptance(self, failure_rate: Array) -> Array:
+        return self.target_acceptance

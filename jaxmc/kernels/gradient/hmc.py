@@ -1,0 +1,78 @@
+"""Hamiltonian Monte Carlo with a set number of leapfrog steps."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.accept import accept_or_reject, guard
+from jaxmc.core.arrays import Array
+from jaxmc.core.info import Info
+from jaxmc.core.random import Noise, NoiseShape
+from jaxmc.core.target import Point, Unconstrained
+from jaxmc.kernels.euclidean import is_count, require
+from jaxmc.kernels.gradient.hamiltonian import DIVERGENCE, Dynamics, HamiltonianKernel
+
+_DEFAULT_STEPS = 8
+_MAX_TUNED_STEPS = 512
+
+
+class HMC(HamiltonianKernel):
+    """Hamiltonian Monte Carlo (Duane et al., 1987; Neal, 2011) with a jittered length.
+
+    Reversible. A step costs `num_steps` gradients, the same in every chain, so none waits in a
+    batch. One length serves the whole target; if that is unlikely to work, prefer `NUTS`.
+
+    Attributes:
+        num_steps: Leapfrog steps. `None` is tuned to cross the target, or 8 without warm-up.
+        jitter: Each trajectory's step size, and so its length, is scaled by a uniform factor
+            within `1 ± jitter`. That breaks resonance with the target's own periods.
+    """
+
+    num_steps: Any = None
+    jitter: Any = dataclasses.field(default=0.4, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require("num_steps", self.num_steps, "a positive integer", is_count)
+        require("jitter", self.jitter, "in [0, 1]", lambda x: (x >= 0) & (x <= 1))
+
+    def transition(self, noise: Noise, target: Unconstrained, state: Point) -> tuple[Point, Info]:
+        dynamics = Dynamics(target, self.metric)
+        factor = 1 + self.jitter * (2 * noise.uniform[1] - 1)
+        step_size = self.step_size * factor.astype(self.step_size.dtype)
+        num_steps = _DEFAULT_STEPS if self.num_steps is None else self.num_steps
+        end, proposal = lax.fori_loop(
+            0,
+            num_steps,
+            lambda _, carry: dynamics.leapfrog(carry[0], step_size),
+            (dynamics.launch(state, noise.normal), state),
+        )
+        before, after = (
+            dynamics.energy(state, noise.normal),
+            dynamics.energy(proposal, end.momentum),
+        )
+        state, info = accept_or_reject(noise.uniform[0], before - after, proposal, state)
+        return state, info.replace(
+            num_gradients=jnp.asarray(num_steps, jnp.int32),
+            energy=jnp.where(info.accepted, after, before),
+            diverging=guard(before - after, proposal) < -DIVERGENCE,
+        )
+
+    def noise_shape(self, state: Point) -> NoiseShape:
+        return super().noise_shape(state)._replace(uniforms=2)
+
+    def steps_per_draw(self, size: int) -> int:
+        return 2
+
+    def with_length(self, unset: frozenset[str], rough: Array, reach: Any) -> Self:
+        if "num_steps" not in unset:
+            return self
+        # A quarter period of the widest direction gives an independent draw of a normal.
+        wanted = jnp.ceil(jnp.pi / 2 * jnp.maximum(reach(), 1) / self.step_size)
+        # Against a wall a shorter step gains nothing, and the count would grow without end.
+        limit = jnp.minimum(
+            3 * (self.num_steps if self.num_steps is not None else 3), _MAX_TUNED_STEPS
+        )
+        return self.replace(num_steps=jnp.clip(jnp.nan_to_num(wanted), 2, limit).astype(jnp.int32))

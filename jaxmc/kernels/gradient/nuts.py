@@ -1,0 +1,205 @@
+"""The No-U-Turn sampler, written as ticks of one gradient each.
+
+Number the points of a trajectory in the order they are made, from 0 for its start. Point `n`
+completes one balanced subtree for each trailing one in the binary form of `n`, and the trajectory
+has doubled when `n` is all ones. So a stack with one finished subtree per level, merged like the
+carries of a binary counter, makes every U-turn check of the recursive algorithm.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.accept import guard
+from jaxmc.core.arrays import Array, any_chain, select
+from jaxmc.core.info import Info, faults_at
+from jaxmc.core.random import Noise, NoiseShape, threefry, unit_interval
+from jaxmc.core.struct import static
+from jaxmc.core.target import Point, Unconstrained
+from jaxmc.kernels.euclidean import is_count, require
+from jaxmc.kernels.gradient.hamiltonian import DIVERGENCE, Dynamics, HamiltonianKernel, Phase
+
+_ROUGH_DEPTH = 5
+
+
+class _Span(NamedTuple):
+    """The momenta that U-turn checks need of consecutive points: both ends', and the sum."""
+
+    first: Array
+    last: Array
+    total: Array
+
+
+class _Trajectory(NamedTuple):
+    count: Array  # points made, the same in all chains of a batch
+    growing: Array
+    edge: Phase  # the end that moves, always forwards: turning round negates the momenta
+    far: Phase
+    stack: _Span  # [level, d]
+    draw: tuple[Point, Array]  # with its energy, from the finished doublings
+    candidate: tuple[Point, Array]  # the same, from the doubling under way
+    log_weight: Array
+    candidate_log_weight: Array
+    acceptance_sum: Array
+    num_steps: Array
+    faults: Array
+    diverging: Array
+
+
+class NUTS(HamiltonianKernel):
+    """The multinomial No-U-Turn sampler (Hoffman and Gelman, 2014; Betancourt, 2017).
+
+    It leaves any target on real arrays invariant. A step doubles a trajectory until it turns
+    back, at up to `2**max_depth - 1` gradients; chains in a batch wait for the longest. One step
+    size serves the whole target, so it diverges in funnels.
+
+    Attributes:
+        max_depth: The most doublings, from 1 to 20.
+        depth_limit: A lower limit that changes without compiling again. Warm-up uses it.
+    """
+
+    max_depth: int = static(10, kw_only=True)
+    depth_limit: Any = dataclasses.field(default=20, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            "max_depth",
+            self.max_depth,
+            "an integer from 1 to 20",
+            lambda x: is_count(x) & (x <= 20),
+        )
+
+    def transition(self, noise: Noise, target: Unconstrained, state: Point) -> tuple[Point, Info]:
+        dynamics = Dynamics(target, self.metric)
+        start = self._begin(dynamics, noise, state)
+        most = 2 ** jnp.minimum(self.max_depth, self.depth_limit)
+        end = lax.while_loop(
+            lambda path: any_chain(path.growing) & (path.count < most),
+            lambda path: self._tick(dynamics, noise, start.draw[1], path),
+            start,
+        )
+        point, energy = end.draw
+        state = point.replace(position=target.space.constrain(point.coordinates)[0])
+        return state, Info(
+            acceptance_rate=end.acceptance_sum / end.num_steps,
+            log_density=state.log_density,
+            faults=end.faults,
+            num_gradients=end.num_steps,
+            energy=energy,
+            diverging=end.diverging,
+            tree_depth=32 - lax.clz(end.num_steps),
+            truncated=end.growing,
+        )
+
+    def noise_shape(self, state: Point) -> NoiseShape:
+        return super().noise_shape(state)._replace(uniforms=0, key=True)
+
+    def with_length(self, unset: frozenset[str], rough: Array, reach: Any) -> Self:
+        return self.replace(depth_limit=jnp.where(rough, _ROUGH_DEPTH, 20).astype(jnp.int32))
+
+    def _begin(self, dynamics: Dynamics, noise: Noise, state: Point) -> _Trajectory:
+        # The first direction needs no coin, because the momentum's sign is one.
+        phase = dynamics.launch(state, noise.normal)
+        draw = (state.replace(position=None), dynamics.energy(state, noise.normal))
+        levels = jnp.broadcast_to(noise.normal, (self.max_depth + 1, noise.normal.size))
+        zero = jnp.zeros_like(draw[1])
+        return _Trajectory(
+            count=jnp.int32(1),
+            growing=jnp.bool_(True),
+            edge=phase,
+            far=phase,
+            stack=_Span(levels, levels, levels),
+            draw=draw,
+            candidate=draw,
+            log_weight=zero,
+            candidate_log_weight=zero,
+            acceptance_sum=zero,
+            num_steps=jnp.int32(0),
+            faults=jnp.int32(0),
+            diverging=jnp.bool_(False),
+        )
+
+    def _tick(
+        self, dynamics: Dynamics, noise: Noise, start_energy: Array, path: _Trajectory
+    ) -> _Trajectory:
+        """Add one point. A chain that has stopped runs along, with its outputs untouched."""
+        n, growing = path.count, path.growing
+        opens, doubled = (n & (n - 1)) == 0, (n & (n + 1)) == 0
+        words = lax.optimization_barrier(threefry(noise.seed, n.astype(jnp.uint32), jnp.uint32(0)))
+        within, between = (unit_interval(w, w << 31, start_energy.dtype) for w in words)
+
+        edge, point = dynamics.leapfrog(path.edge, jnp.where(growing, self.step_size, 0))
+        energy = dynamics.energy(point, edge.momentum)
+        log_weight = guard(start_energy - energy, point)
+        diverging = log_weight < -DIVERGENCE
+
+        # Within a doubling, keep each point in proportion to its weight.
+        earlier = jnp.where(opens, -jnp.inf, path.candidate_log_weight)
+        candidate_log_weight = jnp.logaddexp(earlier, log_weight)
+        keep = within < jnp.exp(log_weight - candidate_log_weight)
+        candidate = select(keep, (point.replace(position=None), energy), path.candidate)
+
+        level, span, turned_inside, turned = _merge(path.stack, n, edge.momentum)
+        # A doubling that turned inside itself could not be retraced, so it offers no draw.
+        sound = growing & ~diverging & ~turned_inside
+        take = doubled & sound & (between < jnp.exp(candidate_log_weight - path.log_weight))
+        turn_round = doubled & ((words[1] & 1) == 1)
+        span = select(turn_round, _Span(-span.last, -span.first, -span.total), span)
+        edge, far = select(turn_round, (_reversed(path.far), _reversed(edge)), (edge, path.far))
+        return _Trajectory(
+            count=n + 1,
+            growing=sound & ~turned,
+            edge=edge,
+            far=far,
+            stack=_Span(
+                *(
+                    lax.dynamic_update_index_in_dim(levels, x, level, 0)
+                    for levels, x in zip(path.stack, span, strict=True)
+                )
+            ),
+            draw=select(take, candidate, path.draw),
+            candidate=candidate,
+            log_weight=jnp.where(
+                doubled, jnp.logaddexp(path.log_weight, candidate_log_weight), path.log_weight
+            ),
+            candidate_log_weight=candidate_log_weight,
+            acceptance_sum=path.acceptance_sum
+            + jnp.where(growing, jnp.exp(jnp.minimum(log_weight, 0)), 0),
+            num_steps=path.num_steps + growing,
+            faults=path.faults | jnp.where(growing, faults_at(point), 0),
+            diverging=path.diverging | (growing & diverging),
+        )
+
+
+def _merge(stack: _Span, n: Array, momentum: Array) -> tuple[Array, _Span, Array, Array]:
+    """Join point `n` to the subtrees that it completes.
+
+    Returns:
+        The joined span with its level, whether a join before the last made a U-turn, and whether
+        the last did.
+    """
+
+    def join(carry: tuple[Array, _Span, Array, Array]) -> tuple[Array, _Span, Array, Array]:
+        level, right, turned_inside, turned = carry
+        left = _Span(*(lax.dynamic_index_in_dim(x, level, keepdims=False) for x in stack))
+        whole = _Span(left.first, right.last, left.total + right.total)
+        # Each half is also checked with the other's nearest point, or a full circle could pass.
+        overlaps = (
+            _Span(left.first, right.first, left.total + right.first),
+            _Span(left.last, right.last, left.last + right.total),
+        )
+        progress = jnp.stack(
+            [s.total * end for s in (whole, *overlaps) for end in (s.first, s.last)]
+        )
+        return level + 1, whole, turned_inside | turned, ~(progress.sum(1) > 0).all()
+
+    no = jnp.bool_(False)
+    start = (jnp.int32(0), _Span(momentum, momentum, momentum), no, no)
+    return lax.while_loop(lambda carry: (n >> carry[0]) & 1 == 1, join, start)
+
+
+def _reversed(phase: Phase) -> Phase:
+    return phase._replace(momentum=-phase.momentum)

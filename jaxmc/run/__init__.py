@@ -1,0 +1,1 @@
+"""The one runner: warm-up, recording, checks and the result."""

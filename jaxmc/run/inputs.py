@@ -1,0 +1,107 @@
+"""Checking and preparing the arguments of `sample`."""
+
+import contextlib
+import operator
+import os
+import pathlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.core.arrays import PyTree, namespace
+from jaxmc.core.errors import SamplingError
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.position import as_arrays
+from jaxmc.core.program import detach
+from jaxmc.core.space import leaf_names
+from jaxmc.core.struct import Struct, is_plain_function
+from jaxmc.core.target import Target, TargetLike, as_target
+
+
+class PerChain(Struct):
+    """An exact start for each chain.
+
+    Attributes:
+        positions: A position whose leaves have one more axis in front, one entry for each chain.
+    """
+
+    positions: PyTree
+
+
+def count(name: str, value: Any, least: int) -> int:
+    """An argument that must be a plain integer."""
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    raise ValueError(f"{name} must be an integer, at least {least}; got {value!r}.")
+
+
+def starts(kernel: Kernel, position: PyTree, chains: int) -> tuple[PyTree, PyTree]:
+    """One position in the kernel's dtypes, and the positions of all chains."""
+    if isinstance(position, PerChain):
+        given = as_arrays(position.positions)
+        shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
+        if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+            raise SamplingError(
+                "Every leaf of PerChain needs a first axis of the same length, one entry for each "
+                f"chain; got the shapes {dict(zip(leaf_names(given), shapes, strict=True))}."
+            )
+        one, chains = kernel.conform(jax.tree.map(lambda x: x[0], given)), shapes[0][0]
+    else:
+        one = given = kernel.conform(position)
+
+    def for_all(x: Any, like: Any) -> Any:
+        return namespace(x).broadcast_to(x.astype(like.dtype), (chains, *like.shape))
+
+    return one, jax.tree.map(for_all, given, one)
+
+
+def bind_target(target: TargetLike, args: Any, constraints: PyTree, position: PyTree) -> Target:
+    """The target with its data on the device, and the user's function traced afresh."""
+    if not isinstance(args, tuple | list):
+        raise ValueError(f"args must be a tuple, such as (data,); got a {type(args).__name__}.")
+    target = as_target(target)
+    for name, value in (("args", args or None), ("constraints", constraints)):
+        if value is not None and getattr(target, name):
+            raise ValueError(f"{name} is given twice: to sample, and in the Target.")
+    args = jax.tree.map(_as_data, tuple(args) or target.args)
+    constraints = target.constraints if constraints is None else constraints
+    if is_plain_function(constraints):
+        constraints = constraints(*args)
+    function = target.function
+    checked = detach(lambda x, *args: Target(function, args)(x), position, *args)
+    return jax.device_put(target.replace(function=checked, args=args, constraints=constraints))
+
+
+def _as_data(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array) and hasattr(leaf, "__array__"):
+        leaf = np.asarray(leaf)  # a pandas column, say
+    try:
+        jax.typeof(leaf)
+    except TypeError:
+        raise ValueError(
+            f"args must hold numbers and numeric arrays; got {leaf!r:.80}. "
+            "Bind anything else to the density with functools.partial."
+        ) from None
+    return leaf
+
+
+def require_memory(needed: int) -> None:
+    """Refuse a run whose draws could not be held."""
+    available = _host_memory()
+    if needed > 0.8 * available:
+        raise SamplingError(
+            f"The draws would take {needed / 2**30:,.1f} GiB, and this machine has "
+            f"{available / 2**30:,.1f} GiB of memory. Keep fewer draws with thin=, or store only "
+            "what you need with record=."
+        )
+
+
+def _host_memory() -> float:
+    limits = [float("inf")]
+    with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, if it has one
+        limits.append(int(pathlib.Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)

@@ -1,0 +1,133 @@
+"""What `sample` returns."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc import diagnostics
+from jaxmc.core.arrays import AnyArray, PyTree, is_traced, namespace
+from jaxmc.core.info import Info
+from jaxmc.core.struct import Struct
+from jaxmc.core.target import Point
+from jaxmc.run import export
+from jaxmc.run.evidence import Evidence
+from jaxmc.run.problems import Problem, find_problems
+from jaxmc.run.summary import Summary
+
+
+class Result(Struct):
+    """Draws, with what is needed to judge them and to go on from them.
+
+    It is a pytree. After `vmap` every array has the batch axes in front, and the methods keep them.
+
+    Attributes:
+        draws: The position's (or `record`'s) pytree, with leaves `[chain, draw, ...]`. An untraced
+            run gives NumPy arrays in host memory.
+        valid: False for a run that cannot be right. Its float draws and means are then NaN.
+        kernel: The kernel with its tuned settings.
+        state: The last state, with leaves `[chain, ...]`.
+        info: The `Info` of each step that was kept, with leaves `[chain, draw]`.
+        log_weights: `None`, because the draws are unweighted.
+        estimates: What the method learned besides its draws, by name.
+    """
+
+    draws: PyTree
+    valid: Any
+    kernel: Any
+    state: Point
+    info: Info
+    evidence: Evidence
+    gradient_counts: tuple[Any, Any]  # of each chain, and of the tuner
+    log_weights: Any = None
+    estimates: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def num_gradients(self) -> AnyArray:
+        """Gradient evaluations of all chains, start-up and warm-up included."""
+        per_chain, shared = self.gradient_counts
+        if is_traced(per_chain):  # a 32-bit integer could overflow
+            return per_chain.sum(-1, dtype=jnp.result_type(float)) + shared
+        return np.asarray(per_chain).sum(-1, dtype=np.int64) + np.asarray(shared)
+
+    @functools.cached_property
+    def problems(self) -> list[Problem]:
+        """The findings, gravest first. It is empty for a healthy run."""
+        evidence, draws = self._on_host((self.evidence, self.draws), "problems")
+        return [
+            dataclasses.replace(problem, member=member)
+            for member in np.ndindex(np.shape(self.valid))
+            for problem in find_problems(*jax.tree.map(lambda x, i=member: x[i], (evidence, draws)))
+        ]
+
+    def mean(self, fn: Callable[[PyTree], PyTree] | None = None) -> PyTree:
+        """The estimate of `E fn(draw)`; without `fn`, of the draw itself."""
+
+        def average(x: AnyArray) -> AnyArray:
+            with np.errstate(all="ignore"):
+                return x.mean((0, 1), dtype=None if is_traced(x) else np.float64)
+
+        return self._estimate(average, fn)
+
+    def mcse(self, fn: Callable[[PyTree], PyTree] | None = None) -> PyTree:
+        """The Monte Carlo standard error of `mean(fn)`."""
+        return self._estimate(diagnostics.mcse, fn)
+
+    def summary(self) -> Summary:
+        """Means, quantiles and diagnostics of every scalar, and the problems. Print it."""
+        draws = blank_if_invalid(
+            self._on_host(self.draws, "summary()"), self.valid, floats_only=False
+        )
+        return Summary(draws, np.ndim(self.valid), self.problems)
+
+    def to_arviz(self, **options: Any) -> Any:
+        """An `InferenceData` for ArviZ 0.23, a `DataTree` for 1.x.
+
+        Args:
+            **options: For `arviz.from_dict`, such as `coords` and `dims`.
+        """
+        parts = (self.draws, self.info, getattr(self.kernel, "step_size", None))
+        return export.to_arviz(*self._on_host(parts, "to_arviz()"), np.ndim(self.valid), **options)
+
+    def __repr__(self) -> str:
+        shapes = jax.tree.map(lambda x: getattr(x, "shape", x), self.draws)
+        return f"Result(draws={shapes}, valid={self.valid}, kernel={type(self.kernel).__name__})"
+
+    def _estimate(self, statistic: Callable[[AnyArray], AnyArray], fn: Any) -> PyTree:
+        values, batch_axes = self.draws, np.ndim(self.valid)
+        if fn is not None:
+            for _ in range(batch_axes + 2):
+                fn = jax.vmap(fn)
+            values = fn(values)
+
+        def of_leaf(x: AnyArray) -> AnyArray:
+            xp = namespace(x)
+            value = statistic(xp.moveaxis(xp.asarray(x), (batch_axes, batch_axes + 1), (0, 1)))
+            return value.astype(jnp.result_type(x, 0.0))
+
+        return blank_if_invalid(jax.tree.map(of_leaf, values), self.valid)
+
+    def _on_host(self, tree: PyTree, what: str) -> PyTree:
+        if is_traced(tree):
+            raise TypeError(
+                f"{what} needs concrete values. Return the result from jit or vmap first."
+            )
+        return jax.tree.map(np.asarray, tree)
+
+
+def blank_if_invalid(tree: PyTree, valid: AnyArray, floats_only: bool = True) -> PyTree:
+    """NaN in place of the values of runs that are not valid."""
+    xp = namespace(tree, valid)
+    if xp is np and np.all(valid):
+        return tree
+
+    def blank(x: AnyArray) -> AnyArray:
+        if floats_only and not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        return xp.where(xp.expand_dims(valid, tuple(range(np.ndim(valid), x.ndim))), x, xp.nan)
+
+    return jax.tree.map(blank, tree)

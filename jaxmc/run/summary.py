@@ -1,0 +1,87 @@
+"""The table of estimates and diagnostics."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from jaxmc import diagnostics
+from jaxmc.diagnostics.overview import mixing
+from jaxmc.core.arrays import PyTree
+from jaxmc.run.entries import entry_names, flat_entries
+from jaxmc.run.problems import Problem
+
+_MOST_PRINTED = 60
+_FORMATS = {"mcse": ".2g", "ess_bulk": ".0f", "ess_tail": ".0f", "rhat": ".3f"}
+
+
+class Summary(Mapping[str, dict[str, np.ndarray]]):
+    """One row for each scalar: `summary["z[0]"]["mean"]`. It prints as a table.
+
+    Attributes:
+        names: The rows.
+        columns: Each statistic as an array, `[*batch, row]`. For an unbatched run,
+            `pandas.DataFrame(summary.columns, summary.names)` is the same table.
+        problems: The run's findings, which are printed underneath.
+    """
+
+    def __init__(self, draws: PyTree, batch_axes: int, problems: list[Problem]) -> None:
+        self.names, self.problems = entry_names(draws, batch_axes + 2), problems
+        self._index = {name: i for i, name in enumerate(self.names)}
+        table = flat_entries(draws, batch_axes + 2).astype(np.float64)
+        table = np.moveaxis(table, (batch_axes, batch_axes + 1), (0, 1))
+        rhat, bulk, tail = mixing(table)
+        count = table.shape[0] * table.shape[1]
+        with np.errstate(all="ignore"):
+            low, median, high = np.quantile(table, [0.05, 0.5, 0.95], axis=(0, 1))
+            self.columns = {
+                "mean": table.mean((0, 1)),
+                "sd": np.sqrt(table.var((0, 1)) * count / (count - 1)),
+                "5%": low,
+                "50%": median,
+                "95%": high,
+                "mcse": diagnostics.mcse(table),
+                "ess_bulk": bulk,
+                "ess_tail": tail,
+                "rhat": rhat,
+            }
+
+    def __getitem__(self, name: str) -> dict[str, np.ndarray]:
+        return {key: column[..., self._index[name]][()] for key, column in self.columns.items()}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        means = self.columns["mean"]
+        rows = [["", *self.columns]]
+        for flat in range(min(means.size, _MOST_PRINTED)):
+            index = np.unravel_index(flat, means.shape)
+            label = " ".join([*map(str, index[:-1]), self.names[index[-1]]])
+            usual = _format_for(means[index], self.columns["sd"][index])
+            rows.append(
+                [
+                    label,
+                    *(format(c[index], _FORMATS.get(k, usual)) for k, c in self.columns.items()),
+                ]
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            for row in rows
+        ]
+        if means.size > _MOST_PRINTED:
+            lines.append(f"... and {means.size - _MOST_PRINTED:,} more rows")
+        return "\n".join([*lines, *(f"Problem: {p}" for p in self.problems[:_MOST_PRINTED])])
+
+
+def _format_for(mean: float, sd: float) -> str:
+    """Enough digits to show three of the standard deviation."""
+    if not (np.isfinite(mean) and 0 < sd < np.inf):
+        return ".4g"
+    order = int(np.floor(np.log10(sd)))
+    if -5 < order < 7:
+        return f".{max(0, 2 - order)}f"
+    return f".{int(np.clip(np.log10(max(abs(mean), sd)) - order + 2, 2, 15))}e"

@@ -1,0 +1,1 @@
+"""Warm-up: starts, step size and metric."""
