@@ -6,7 +6,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
 
 Array = jax.Array
 # Users' positions are indexed and called on freely, which a precise recursive type would forbid.
@@ -31,21 +30,11 @@ def select(condition: Array, on_true: PyTree, on_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)
 
 
+def full_precision() -> Any:
+    """A context for exact float32 matrix products, unless the user has chosen otherwise."""
+    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+
+
 def matmul(a: Array, b: Array) -> Array:
     """A product at full precision, which is not the default on a GPU."""
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
-
-
-@custom_vmap
-def any_chain(flag: Array) -> Array:
-    """`flag` itself; under `vmap`, one unbatched flag that says whether any member has it.
-
-    A loop on this condition keeps its counter unbatched, so indexing stays a cheap slice and JAX
-    does not mask the whole carry. The body must leave the outputs of finished members alone.
-    """
-    return flag
-
-
-@any_chain.def_vmap
-def _any_chain_batched(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return any_chain(jnp.any(flags)), False

@@ -39,6 +39,7 @@ class Info(Struct):
         faults: The `Fault` bits of the points tried.
         num_gradients: Gradient evaluations.
         energy: The Hamiltonian at the new state.
+        energy_error: Its largest rise along the trajectory.
         diverging: Whether the energy error was huge or not finite.
         tree_depth: How many times the trajectory doubled.
         truncated: Whether the trajectory was cut off by its limit.
@@ -50,6 +51,7 @@ class Info(Struct):
     faults: Any = None
     num_gradients: Any = None
     energy: Any = None
+    energy_error: Any = None
     diverging: Any = None
     tree_depth: Any = None
     truncated: Any = None

@@ -4,9 +4,8 @@
 """
 
 import chex
-import jax.numpy as jnp
 
-from jaxmc.core.arrays import Array, matmul
+from jaxmc.core.arrays import AnyArray, Array, matmul, namespace
 from jaxmc.core.struct import Struct
 
 
@@ -21,8 +20,8 @@ class Metric(Struct):
         """`A.T @ gradient`: a gradient in the coordinates, as a whitened one."""
         raise NotImplementedError
 
-    def whiten(self, step: Array) -> Array:
-        """The inverse of `push`."""
+    def whiten(self, steps: AnyArray) -> AnyArray:
+        """The inverse of `push`, for each row of `[n, d]`."""
         raise NotImplementedError
 
     def check(self, size: int) -> None:
@@ -44,8 +43,8 @@ class DiagonalMetric(Metric):
     def pull(self, gradient: Array) -> Array:
         return self.scale * gradient
 
-    def whiten(self, step: Array) -> Array:
-        return step / self.scale
+    def whiten(self, steps: AnyArray) -> AnyArray:
+        return steps / self.scale
 
     def check(self, size: int) -> None:
         chex.assert_shape(self.scale, (size,))
@@ -66,8 +65,8 @@ class DenseMetric(Metric):
     def pull(self, gradient: Array) -> Array:
         return matmul(gradient, self.factor)
 
-    def whiten(self, step: Array) -> Array:
-        return jnp.linalg.solve(self.factor, step)
+    def whiten(self, steps: AnyArray) -> AnyArray:
+        return namespace(self, steps).linalg.solve(self.factor, steps.T).T
 
     def check(self, size: int) -> None:
         chex.assert_shape(self.factor, (size, size))
@@ -87,17 +86,18 @@ class LowRankMetric(Metric):
     stretch: Array
 
     def push(self, vector: Array) -> Array:
-        return self.scale * self._stretched(vector, self.stretch)
+        return self.scale * self._stretched(vector)
 
     def pull(self, gradient: Array) -> Array:
-        return self._stretched(self.scale * gradient, self.stretch)
+        return self._stretched(self.scale * gradient)
 
-    def whiten(self, step: Array) -> Array:
-        return self._stretched(step / self.scale, 1 / self.stretch)
+    def whiten(self, steps: AnyArray) -> AnyArray:
+        scaled = steps / self.scale
+        return scaled + (scaled @ self.directions.T * (1 / self.stretch - 1)) @ self.directions
 
     def check(self, size: int) -> None:
         chex.assert_shape(self.scale, (size,))
         chex.assert_shape(self.directions, (*self.stretch.shape, size))
 
-    def _stretched(self, vector: Array, stretch: Array) -> Array:
-        return vector + matmul((stretch - 1) * matmul(self.directions, vector), self.directions)
+    def _stretched(self, vector: Array) -> Array:
+        return vector + matmul((self.stretch - 1) * matmul(self.directions, vector), self.directions)

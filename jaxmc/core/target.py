@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, full_precision
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.space import Space
 from jaxmc.core.struct import Struct
@@ -59,7 +59,7 @@ class Target(Struct):
 
     def __call__(self, position: PyTree) -> Array:
         """The log density, as a scalar in the position's precision. Constraints are not checked."""
-        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+        with full_precision():
             value = self.function(position, *self.args)
         return as_scalar(value, "The log density", position)
 

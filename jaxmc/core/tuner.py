@@ -1,11 +1,23 @@
 """The interface between a kernel's tuning and the runner's warm-up."""
 
+import enum
 from typing import Any, NamedTuple, Self
 
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.info import Info
 from jaxmc.core.struct import Struct
 from jaxmc.core.target import Point, Target
+
+
+class Stage(enum.IntEnum):
+    """What a window is for, in the order of a run."""
+
+    ROUGH = 0  # the chains may be far from equilibrium, so steps should be cheap
+    LAST_ROUGH = 1
+    FIT = 2
+    LAST_FIT = 3
+    SETTLE = 4  # only the step size is still tuned
+    SAMPLE = 5
 
 
 class Window(NamedTuple):
@@ -15,17 +27,13 @@ class Window(NamedTuple):
         start: Its first step, counted from the start of the run.
         stop: One past its last step.
         thin: Steps for each row that is kept.
-        tuning: Whether it is part of warm-up.
-        refit: Whether the tuner learns from its rows when it ends.
-        rough: Whether the chains may still be far from equilibrium after it.
+        stage: Its `Stage`.
     """
 
     start: Any
     stop: Any
     thin: Any
-    tuning: Any = True
-    refit: Any = True
-    rough: Any = False
+    stage: Any
 
     @property
     def rows(self) -> Any:
@@ -53,6 +61,11 @@ class Tuner(Struct):
         """Gradient evaluations of its own, outside the kernel's steps."""
         return 0
 
+    @property
+    def extra_window(self) -> Window | None:
+        """Untraced only: a window that it would like to have before the next planned one."""
+        return None
+
     def default_length(self, states: Point) -> int:
         """The number of warm-up steps for `warmup=None`."""
         return 1000
@@ -62,24 +75,15 @@ class Tuner(Struct):
         return self, states.position
 
     def after_step(self, info: Info) -> Self:
+        """Learn from one warm-up step. Only scalars may change."""
         return self
 
     def after_row(self, row: Array, states: Point) -> Self:
+        """Remember the states as this row of the window."""
         return self
 
     def after_window(self, target: Target, states: Point, window: Window) -> Self:
-        return self
-
-    def wants_survey(self, target: Target, states: Point, window: Window) -> bool:
-        """Untraced only: whether this window shows structure that `after_survey` could learn."""
-        return False
-
-    def for_survey(self) -> Self:
-        """Settings for an extra window of `rows` cheap steps."""
-        return self
-
-    def after_survey(self, target: Target, states: Point, window: Window) -> Self:
-        """Untraced only: as `after_window`, but the kernel's structure may change."""
+        """Learn from a window before `Stage.SETTLE`. Untraced, the structure may change."""
         return self
 
     def finish(self, given: Any) -> Any:

@@ -17,8 +17,9 @@ from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target, TargetLike, Unconstrained, as_target
 from jaxmc.core.tuner import Tuner
 from jaxmc.tuning.euclidean import EuclideanTuner
+from jaxmc.tuning.form import FORMS
+from jaxmc.tuning.mixing import Mixing
 
-_METRIC_FORMS = ("diagonal", "dense", "low_rank")
 
 
 class EuclideanKernel(Kernel):
@@ -45,11 +46,11 @@ class EuclideanKernel(Kernel):
         require(
             "target_acceptance", self.target_acceptance, "in (0, 1)", lambda x: (x > 0) & (x < 1)
         )
-        is_form = isinstance(self.metric, str) and self.metric in _METRIC_FORMS
+        is_form = isinstance(self.metric, str) and self.metric in FORMS
         if not (is_form or isinstance(self.metric, Metric | None)):
             raise ValueError(
                 f"metric must be a Metric, such as DiagonalMetric(scale), or one of "
-                f"{', '.join(map(repr, _METRIC_FORMS))}; got {self.metric!r}."
+                f"{', '.join(map(repr, FORMS))}; got {self.metric!r}."
             )
 
     def transition(self, noise: Noise, target: Unconstrained, state: Point) -> tuple[Point, Info]:
@@ -76,13 +77,13 @@ class EuclideanKernel(Kernel):
         """The acceptance rate to aim for, after this share of steps failed."""
         return self.target_acceptance
 
-    def with_length(self, unset: frozenset[str], rough: Array, reach: Any) -> Self:
+    def with_length(self, unset: frozenset[str], rough: Array, mixing: Mixing | None) -> Self:
         """The kernel with its trajectory length set for the next warm-up window.
 
         Args:
             unset: The settings that may be tuned.
             rough: Whether the metric is still too poor to be worth long trajectories.
-            reach: A function that gives the target's largest whitened standard deviation.
+            mixing: How the chains moved in the last window, if there was one.
         """
         return self
 

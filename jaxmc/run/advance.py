@@ -14,7 +14,7 @@ from jaxmc.core.kernel import noise_driven
 from jaxmc.core.random import Noise, draw_noise
 from jaxmc.core.struct import Struct, static
 from jaxmc.core.target import Point, Target
-from jaxmc.core.tuner import Tuner, Window
+from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.run import one_function
 
 # Random numbers are drawn for as many steps at once as give about this many.
@@ -96,7 +96,7 @@ def advance(
             tuner, states, counts, _ = carry
             states, info = move(tuner.kernel, _row(noise, step - first), states)
             return (
-                _after_step(tuner, info, window.tuning),
+                _after_step(tuner, info, window.stage < int(Stage.SAMPLE)),
                 states,
                 counts + _tally(info, states),
                 info,

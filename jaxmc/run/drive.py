@@ -11,8 +11,8 @@ from jax import lax
 
 from jaxmc.core.arrays import PyTree
 from jaxmc.core.program import compiled
-from jaxmc.core.target import Point, Target
-from jaxmc.core.tuner import Tuner, Window
+from jaxmc.core.target import Point
+from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.run import one_function
 from jaxmc.run.advance import Chunk, Counts, Job, advance
 
@@ -31,13 +31,9 @@ def run_traced(job: Job, tuner: Tuner, states: Point, windows: list[Window]) -> 
     def run_window(carry: tuple[Any, ...], window: Window) -> tuple[Chunk, Any]:
         chunk = advance(job, carry[0], carry[1], window, window.start, window.stop)
         tuner = lax.cond(
-            window.refit,
-            _after_window,
-            lambda t, *_: t,
-            chunk.tuner,
-            job.target,
-            chunk.states,
-            window,
+            window.stage < int(Stage.SETTLE),
+            lambda: chunk.tuner.after_window(job.target, chunk.states, window),
+            lambda: chunk.tuner,
         )
         return chunk._replace(tuner=tuner), Counts(*chunk.counts).gradients
 
@@ -63,18 +59,11 @@ class HostLoop:
 
     def warm_up(self, windows: list[Window], may_extend: bool) -> Counts:
         """Run and tune. With `may_extend`, the tuner can ask for one more window."""
-        counts, refit = self._no_counts(), None
-        for planned in windows:
-            window = self._from_here(planned)
-            counts = counts + self._run(window)
-            target = self.job.target
-            is_last_refit = len(windows) > 1 and planned is windows[-2]
-            if is_last_refit and self.tuner.wants_survey(target, self.states, _typed(window)):
-                counts = counts + self._survey(window, may_extend)
-            elif window.refit:
-                args = (self.tuner, target, self.states, _typed(window))
-                refit = refit or compiled(_after_window, *args)
-                self.tuner = refit(*args)
+        counts = self._no_counts()
+        for window in windows:
+            counts += self._tune(window, planned=True)
+            if may_extend and (extra := self.tuner.extra_window):
+                counts += self._tune(extra, planned=False)
         return Counts(*counts)
 
     def sample(self, draws: int, thin: int) -> tuple[PyTree, Counts]:
@@ -82,7 +71,7 @@ class HostLoop:
         counts, stored, done = self._no_counts(), None, 0
         while done < draws:
             rows = min(max(self._chunk_steps // thin, 1), self.job.capacity, draws - done)
-            window = Window(self.step, self.step + rows * thin, thin, tuning=False, refit=False)
+            window = Window(self.step, self.step + rows * thin, thin, Stage.SAMPLE)
             # A row longer than a chunk is rewritten until its last step, so several calls can fill it.
             counts = counts + self._run(window, whole=rows > 1)
             if stored is None:
@@ -94,14 +83,14 @@ class HostLoop:
             done += rows
         return stored, Counts(*counts)
 
-    def _survey(self, window: Window, may_extend: bool) -> np.ndarray:
-        counts = self._no_counts()
-        if may_extend and window.rows < self.tuner.rows // 2:
-            self.tuner = self.tuner.for_survey()
-            window = self._from_here(Window(0, self.tuner.rows, 1))
-            counts = self._run(window, planned=False)
-        self.tuner = self.tuner.after_survey(self.job.target, self.states, _typed(window))
-        self._advance = None  # the kernel may have a new structure
+    def _tune(self, window: Window, planned: bool) -> np.ndarray:
+        window = window._replace(start=self.step, stop=self.step + window.stop - window.start)
+        counts = self._run(window, planned=planned)
+        if window.stage < Stage.SETTLE:
+            before = jax.tree.structure(self.tuner)
+            self.tuner = self.tuner.after_window(self.job.target, self.states, _typed(window))
+            if jax.tree.structure(self.tuner) != before:
+                self._advance = None
         return counts
 
     def _run(self, window: Window, whole: bool = False, planned: bool = True) -> np.ndarray:
@@ -127,16 +116,9 @@ class HostLoop:
         self._advance = compiled(advance, *args, options=options)
         return self._advance(*args)
 
-    def _from_here(self, window: Window) -> Window:
-        return window._replace(start=self.step, stop=self.step + window.stop - window.start)
-
     def _no_counts(self) -> np.ndarray:
         return np.zeros((len(Counts._fields), len(self.states.log_density)), np.int64)
 
 
-def _after_window(tuner: Tuner, target: Target, states: Point, window: Window) -> Tuner:
-    return tuner.after_window(target, states, window)
-
-
 def _typed(window: Window) -> Window:
-    return Window(*map(np.int32, window[:3]), *map(np.bool_, window[3:]))
+    return Window(*map(np.int32, window))

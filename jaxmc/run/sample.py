@@ -14,7 +14,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.program import call, detach
 from jaxmc.core.random import seed_words
 from jaxmc.core.target import Point, Target, TargetLike
-from jaxmc.core.tuner import Tuner, Window
+from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.kernels.gradient.nuts import NUTS
 from jaxmc.run import inputs, one_function
 from jaxmc.run.advance import Counts, Job, chains_first
@@ -133,7 +133,7 @@ def sample(
 
     unbounded: Any = np.zeros(len(space.names), bool)
     if traced:
-        last = Window(length, length + draws * thin, thin, tuning=False, refit=False)
+        last = Window(length, length + draws * thin, thin, Stage.SAMPLE)
         job = Job(seed, target, record, capacity=draws)
         (tuner, states, totals, rows), warmup_gradients = run_traced(
             job, tuner, states, [*windows, last]

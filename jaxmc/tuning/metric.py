@@ -3,18 +3,22 @@
 The estimate minimises the Fisher divergence to a normal (Seyboldt, Carlson and Carpenter, 2026):
 it is the geometric mean of the draws' covariance and the inverse covariance of the gradients. For a
 normal target it is exact once the draws span the space, however badly the chains mix.
+
+Outside a trace this code runs on NumPy, so nothing is compiled for it.
 """
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
-from jaxmc.core.arrays import Array, matmul
+from jaxmc.core.arrays import AnyArray, namespace
 from jaxmc.core.metric import DenseMetric, LowRankMetric
+
+# The Fisher scale is too small for a curved or hierarchical direction, which would then mix
+# slowest. So no direction may be left wider than this, in units of its scale.
+_MAX_WIDTH = 1.3
 
 
 class History(NamedTuple):
-    """Pooled draws, oldest first.
+    """Pooled draws.
 
     Attributes:
         draws: `[n, d]`.
@@ -23,92 +27,100 @@ class History(NamedTuple):
         walled: Whether the density has walls, which its gradient knows nothing of.
     """
 
-    draws: Array
-    gradients: Array
-    used: Array
-    walled: Array
+    draws: AnyArray
+    gradients: AnyArray
+    used: AnyArray
+    walled: AnyArray
 
-    def scaled(self, scale: Array) -> "History":
-        """Centred, in units of `scale`, with zeros in the unused rows."""
-        draws, gradients = centre(self.draws, self.used), centre(self.gradients, self.used)
+    def scaled(self, scale: AnyArray) -> "History":
+        """In units of `scale`, and centred."""
+        draws, gradients = (_centre(x, self.used) for x in self[:2])
         return self._replace(draws=draws / scale, gradients=gradients * scale)
 
 
-def centre(rows: Array, used: Array) -> Array:
-    """The used rows less their mean, and zero elsewhere. A constant gives exactly zero."""
-    rows = jnp.where(used[:, None], rows - rows[jnp.argmax(used)], 0)
-    return jnp.where(used[:, None], rows - rows.sum(0) / jnp.maximum(used.sum(), 1), 0)
-
-
-def fit_scale(history: History, previous: Array) -> Array:
+def fit_scale(history: History, previous: AnyArray) -> AnyArray:
     """A scale for each coordinate, or zero where the draws did not move."""
-    scaled = history.scaled(previous)  # so that squares neither overflow nor vanish
-    return previous * _balance(scaled.draws, scaled.gradients, history.used, history.walled)
+    return previous * _balance(history.scaled(previous))  # in units where squares cannot overflow
 
 
-def fit_directions(history: History, scale: Array) -> LowRankMetric:
+def fit_directions(history: History, scale: AnyArray) -> LowRankMetric:
     """The stretch along every direction that the draws say something about."""
-    draws, gradients, used, walled = history.scaled(scale)
-    rows, size = draws.shape
+    xp, (draws, gradients, used, walled) = namespace(history), history.scaled(scale)
+    (rows, size), count = draws.shape, _count(used, draws)
     # With few draws, directions fitted to noise look stretched; held-out draws show they are not.
-    count = used.sum()
-    held_out = used & (count < 10 * size) & (jnp.cumsum(used) > 0.85 * count)
+    held_out = used & (count < 10 * size) & (xp.cumsum(used) > 0.85 * count)
     fitted = used & ~held_out
-    x, g = centre(draws, fitted), centre(gradients, fitted)
+    x, g = (_centre(x, fitted) / xp.sqrt(_count(fitted, x)) for x in (draws, gradients))
     if 2 * rows < size:
-        span = jnp.linalg.qr(jnp.concatenate([x, g]).T)[0]
-        vectors = matmul(span, _principal_axes(matmul(x, span), matmul(g, span), fitted))
+        span = xp.linalg.qr(xp.concatenate([x, g]).T)[0]
+        vectors = span @ _principal_axes(x @ span, g @ span)
     else:
-        vectors = _principal_axes(x, g, fitted)
-    judges = jnp.where(held_out.sum() > 3, held_out, used)
-    stretch = _balance(matmul(draws, vectors), matmul(gradients, vectors), judges, walled)
+        vectors = _principal_axes(x, g)
+    judges = xp.where(held_out.sum() > 3, held_out, used)
+    stretch = _balance(History(draws @ vectors, gradients @ vectors, judges, walled))
     # Draws alone can miss a direction by chance, and a chain would then never explore it.
-    floor = jnp.where(gradients.any() & ~walled, 0, jnp.sqrt(size / count).astype(scale.dtype) / 2)
-    stretch = jnp.where(stretch > 0, jnp.maximum(stretch, jnp.minimum(floor, 1)), 1)
-    return LowRankMetric(scale, jnp.nan_to_num(vectors.T), stretch)
+    floor = xp.where(gradients.any() & ~walled, 0, xp.minimum(xp.sqrt(size / count) / 2, 1))
+    return LowRankMetric(scale, vectors.T, xp.where(stretch > 0, xp.maximum(stretch, floor), 1))
 
 
 def strongest(metric: LowRankMetric, rank: int) -> LowRankMetric:
-    """Only the directions that are stretched or squeezed most."""
-    chosen = jnp.argsort(-jnp.abs(jnp.log(metric.stretch)))[:rank]
-    return LowRankMetric(metric.scale, metric.directions[chosen], metric.stretch[chosen])
+    """Only the directions that are stretched or squeezed most, padded with zeros to `rank`."""
+    xp = namespace(metric)
+    chosen = xp.argsort(-xp.abs(xp.log(metric.stretch)))[:rank]
+    padding = (0, rank - len(chosen))
+    directions = xp.pad(metric.directions[chosen], (padding, (0, 0)))
+    return LowRankMetric(metric.scale, directions, xp.pad(metric.stretch[chosen], padding, constant_values=1))
 
 
 def as_dense(metric: LowRankMetric) -> DenseMetric:
     """The same metric as one matrix."""
     scale, directions = metric.scale, metric.directions
-    change = matmul(directions.T * (metric.stretch - 1), directions)
-    return DenseMetric(scale[:, None] * (jnp.eye(len(scale), dtype=scale.dtype) + change))
+    identity = namespace(metric).eye(len(scale), dtype=scale.dtype)
+    return DenseMetric(scale[:, None] * (identity + directions.T * (metric.stretch - 1) @ directions))
 
 
-def widest_spread(rows: Array, used: Array) -> Array:
+def widest_spread(rows: AnyArray, used: AnyArray) -> AnyArray:
     """The largest standard deviation in any direction, less what noise alone would give."""
-    rows = centre(rows, used)
-    count = jnp.maximum(used.sum(), 1).astype(rows.dtype)
-    direction = rows[jnp.argmax((rows**2).sum(1))]
+    xp, rows = namespace(rows, used), _centre(rows, used)
+    direction = rows[xp.argmax((rows**2).sum(1))]
     for _ in range(6):
-        direction = matmul(matmul(rows, direction), rows)
-        direction /= jnp.maximum(jnp.linalg.norm(direction), jnp.finfo(rows.dtype).tiny)
-    return jnp.linalg.norm(matmul(rows, direction)) / (jnp.sqrt(count) + rows.shape[1] ** 0.5)
+        direction = rows @ direction @ rows
+        direction = direction / xp.maximum(xp.linalg.norm(direction), xp.finfo(rows.dtype).tiny)
+    return xp.linalg.norm(rows @ direction) / (xp.sqrt(_count(used, rows)) + rows.shape[1] ** 0.5)
 
 
-def _balance(draws: Array, gradients: Array, used: Array, walled: Array) -> Array:
+def _count(used: AnyArray, like: AnyArray) -> AnyArray:
+    return namespace(used).maximum(used.sum(), 1).astype(like.dtype)
+
+
+def _centre(rows: AnyArray, used: AnyArray) -> AnyArray:
+    """The used rows less their mean, and zero elsewhere. A constant gives exactly zero."""
+    xp = namespace(rows, used)
+    rows = xp.where(used[:, None], rows - rows[xp.argmax(used)], 0)
+    return xp.where(used[:, None], rows - rows.sum(0) / _count(used, rows), 0)
+
+
+def _balance(history: History) -> AnyArray:
     """For each column, the scale at which draws and gradients have the same spread."""
-    count = jnp.maximum(used.sum(), 1)
-    width, steepness = (jnp.sqrt((centre(x, used) ** 2).sum(0) / count) for x in (draws, gradients))
-    scale = jnp.where(steepness > 0, jnp.sqrt(width / steepness), width)
-    scale = jnp.where(walled, jnp.minimum(scale, width), scale)
-    return jnp.where(jnp.isfinite(scale), scale, 0)
+    xp, used = namespace(history), history.used
+    width, steepness = (xp.sqrt((_centre(x, used) ** 2).sum(0) / _count(used, x)) for x in history[:2])
+    scale = xp.where(steepness > 0, xp.sqrt(width / steepness), width)
+    scale = xp.maximum(scale, width / _MAX_WIDTH)
+    scale = xp.where(history.walled, xp.minimum(scale, width), scale)
+    return xp.where(xp.isfinite(scale), scale, 0)
 
 
-def _principal_axes(draws: Array, gradients: Array, used: Array) -> Array:
+def _principal_axes(draws: AnyArray, gradients: AnyArray) -> AnyArray:
     """The eigenvectors of the `S` that solves `S Cov(gradients) S = Cov(draws)`."""
-    size, count = draws.shape[1], jnp.maximum(used.sum(), 1)
-    ridge = (1e-4 if draws.dtype == jnp.float32 else 1e-7) * jnp.eye(size, dtype=draws.dtype)
-    of_draws, of_gradients = (matmul(x.T, x) / count + ridge for x in (draws, gradients))
-    values, vectors = jnp.linalg.eigh(of_gradients)
-    root = jnp.sqrt(jnp.maximum(values, ridge[0, 0]))
-    half, inverse_half = vectors * root, vectors / root
-    values, vectors = jnp.linalg.eigh(matmul(matmul(half.T, of_draws), half))
-    factor = matmul(inverse_half, vectors) * jnp.maximum(values, ridge[0, 0] ** 2) ** 0.25
-    return jnp.linalg.eigh(matmul(factor, factor.T))[1]
+    xp = namespace(draws, gradients)
+    ridge = 1e-4 if draws.dtype.itemsize == 4 else 1e-7
+
+    def gram(rows: AnyArray) -> AnyArray:
+        product = rows.T @ rows
+        return xp.where(xp.isfinite(product), product, 0)  # LAPACK may raise on an overflow
+
+    values, vectors = xp.linalg.eigh(gram(gradients))
+    root = xp.sqrt(xp.maximum(values, 0) + ridge)
+    values, inner = xp.linalg.eigh(gram(draws @ (vectors * root)) + ridge * xp.diag(root**2))
+    factor = (vectors / root) @ inner * xp.maximum(values, ridge**2) ** 0.25
+    return xp.linalg.eigh(gram(factor.T))[1]

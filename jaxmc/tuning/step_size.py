@@ -19,7 +19,7 @@ class StepSizeSearch(Struct):
     @classmethod
     def start(cls, reversals: Array) -> "StepSizeSearch":
         """A new search. Starting at some `reversals` says that the size is already near."""
-        return cls(reversals, jnp.zeros_like(reversals))
+        return cls(reversals, 0 * reversals)
 
     def update(self, step_size: Array, error: Array) -> tuple["StepSizeSearch", Array]:
         """The next size, after a step whose acceptance rate was `error` above the goal."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxmc.core.arrays import Array
+from jaxmc.core.arrays import Array, namespace
 from jaxmc.core.info import Info
 from jaxmc.core.metric import Metric
 from jaxmc.core.target import Point, Unconstrained
@@ -12,6 +12,10 @@ from jaxmc.kernels.euclidean import EuclideanKernel
 
 # An energy error beyond this means that the integrator has left the true path.
 DIVERGENCE = 1000.0
+# Divergences are too rare to tune by. Errors of this size are not, they never occur on a normal
+# target, and while they stay under the tolerated share divergences hardly do.
+_NEAR_DIVERGENCE, _TOLERATED = 10.0, 0.01
+_LEAST_REJECTION = 0.02
 
 
 class Phase(NamedTuple):
@@ -52,7 +56,10 @@ class HamiltonianKernel(EuclideanKernel):
         return 0.8
 
     def failed(self, info: Info) -> Array:
-        return info.diverging
+        return info.energy_error > _NEAR_DIVERGENCE
 
     def cautious_acceptance(self, failure_rate: Array) -> Array:
-        return self.target_acceptance
+        # Failures fall about as the square of the rejection rate.
+        xp = namespace(self, failure_rate)
+        rejection = (1 - self.target_acceptance) / xp.sqrt(xp.maximum(failure_rate / _TOLERATED, 1))
+        return 1 - xp.maximum(rejection, _LEAST_REJECTION)

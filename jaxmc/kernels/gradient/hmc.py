@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.accept import accept_or_reject, guard
-from jaxmc.core.arrays import Array
+from jaxmc.core.arrays import Array, namespace
 from jaxmc.core.info import Info
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Unconstrained
 from jaxmc.kernels.euclidean import is_count, require
 from jaxmc.kernels.gradient.hamiltonian import DIVERGENCE, Dynamics, HamiltonianKernel
+from jaxmc.tuning.mixing import Mixing
 
 _DEFAULT_STEPS = 8
 _MAX_TUNED_STEPS = 512
@@ -53,11 +54,13 @@ class HMC(HamiltonianKernel):
             dynamics.energy(state, noise.normal),
             dynamics.energy(proposal, end.momentum),
         )
+        error = -guard(before - after, proposal)
         state, info = accept_or_reject(noise.uniform[0], before - after, proposal, state)
         return state, info.replace(
             num_gradients=jnp.asarray(num_steps, jnp.int32),
             energy=jnp.where(info.accepted, after, before),
-            diverging=guard(before - after, proposal) < -DIVERGENCE,
+            energy_error=error,
+            diverging=error > DIVERGENCE,
         )
 
     def noise_shape(self, state: Point) -> NoiseShape:
@@ -66,13 +69,14 @@ class HMC(HamiltonianKernel):
     def steps_per_draw(self, size: int) -> int:
         return 2
 
-    def with_length(self, unset: frozenset[str], rough: Array, reach: Any) -> Self:
+    def with_length(self, unset: frozenset[str], rough: Array, mixing: Mixing | None) -> Self:
         if "num_steps" not in unset:
             return self
+        if mixing is None:
+            return self.replace(num_steps=jnp.int32(_DEFAULT_STEPS))
+        xp = namespace(mixing.draws)
         # A quarter period of the widest direction gives an independent draw of a normal.
-        wanted = jnp.ceil(jnp.pi / 2 * jnp.maximum(reach(), 1) / self.step_size)
-        # Against a wall a shorter step gains nothing, and the count would grow without end.
-        limit = jnp.minimum(
-            3 * (self.num_steps if self.num_steps is not None else 3), _MAX_TUNED_STEPS
-        )
-        return self.replace(num_steps=jnp.clip(jnp.nan_to_num(wanted), 2, limit).astype(jnp.int32))
+        wanted = xp.nan_to_num(xp.ceil(xp.pi / 2 * xp.maximum(mixing.reach, 1) / self.step_size))
+        # Against a wall a shorter step gains nothing, so the count may grow only slowly.
+        limit = xp.minimum(3 * self.num_steps, _MAX_TUNED_STEPS)
+        return self.replace(num_steps=xp.clip(wanted, 2, limit).astype(xp.int32))

@@ -9,19 +9,23 @@ carries of a binary counter, makes every U-turn check of the recursive algorithm
 import dataclasses
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.accept import guard
-from jaxmc.core.arrays import Array, any_chain, select
+from jaxmc.core.arrays import Array, namespace, select
 from jaxmc.core.info import Info, faults_at
+from jaxmc.core.lockstep import any_chain, set_row
 from jaxmc.core.random import Noise, NoiseShape, threefry, unit_interval
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Unconstrained
 from jaxmc.kernels.euclidean import is_count, require
 from jaxmc.kernels.gradient.hamiltonian import DIVERGENCE, Dynamics, HamiltonianKernel, Phase
+from jaxmc.tuning.mixing import Mixing
 
-_ROUGH_DEPTH = 5
+_ROUGH_DEPTH, _MAX_DEPTH = 5, 20
+_SLOW = 0.55
 
 
 class _Span(NamedTuple):
@@ -45,7 +49,7 @@ class _Trajectory(NamedTuple):
     acceptance_sum: Array
     num_steps: Array
     faults: Array
-    diverging: Array
+    energy_error: Array
 
 
 class NUTS(HamiltonianKernel):
@@ -57,11 +61,14 @@ class NUTS(HamiltonianKernel):
 
     Attributes:
         max_depth: The most doublings, from 1 to 20.
+        min_length: U-turns are ignored within stretches shorter than this, in points times step
+            size. `None` is 0, unless warm-up finds a coordinate that mixes much slower than most.
         depth_limit: A lower limit that changes without compiling again. Warm-up uses it.
     """
 
     max_depth: int = static(10, kw_only=True)
-    depth_limit: Any = dataclasses.field(default=20, kw_only=True, repr=False)
+    min_length: Any = dataclasses.field(default=None, kw_only=True)
+    depth_limit: Any = dataclasses.field(default=_MAX_DEPTH, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,8 +76,9 @@ class NUTS(HamiltonianKernel):
             "max_depth",
             self.max_depth,
             "an integer from 1 to 20",
-            lambda x: is_count(x) & (x <= 20),
+            lambda x: is_count(x) & (x <= _MAX_DEPTH),
         )
+        require("min_length", self.min_length, "zero or more", lambda x: x >= 0)
 
     def transition(self, noise: Noise, target: Unconstrained, state: Point) -> tuple[Point, Info]:
         dynamics = Dynamics(target, self.metric)
@@ -89,7 +97,8 @@ class NUTS(HamiltonianKernel):
             faults=end.faults,
             num_gradients=end.num_steps,
             energy=energy,
-            diverging=end.diverging,
+            energy_error=end.energy_error,
+            diverging=end.energy_error > DIVERGENCE,
             tree_depth=32 - lax.clz(end.num_steps),
             truncated=end.growing,
         )
@@ -97,8 +106,18 @@ class NUTS(HamiltonianKernel):
     def noise_shape(self, state: Point) -> NoiseShape:
         return super().noise_shape(state)._replace(uniforms=0, key=True)
 
-    def with_length(self, unset: frozenset[str], rough: Array, reach: Any) -> Self:
-        return self.replace(depth_limit=jnp.where(rough, _ROUGH_DEPTH, 20).astype(jnp.int32))
+    def with_length(self, unset: frozenset[str], rough: Array, mixing: Mixing | None) -> Self:
+        xp = namespace(self, rough)
+        kernel = self.replace(depth_limit=xp.where(rough, _ROUGH_DEPTH, _MAX_DEPTH).astype(xp.int32))
+        if "min_length" not in unset:
+            return kernel
+        if mixing is None:
+            return kernel.replace(min_length=xp.zeros_like(self.step_size))
+        # The bulk of the coordinates decides when a trajectory turns. A slow one then only
+        # diffuses, so that 1 - autocorrelation grows as the square of the length.
+        slowest = mixing.autocorrelation
+        longer = mixing.length * xp.sqrt(0.7 / xp.maximum(1 - slowest, 0.175))
+        return kernel.replace(min_length=xp.where(mixing.is_last & (slowest > _SLOW), longer, 0))
 
     def _begin(self, dynamics: Dynamics, noise: Noise, state: Point) -> _Trajectory:
         # The first direction needs no coin, because the momentum's sign is one.
@@ -119,7 +138,7 @@ class NUTS(HamiltonianKernel):
             acceptance_sum=zero,
             num_steps=jnp.int32(0),
             faults=jnp.int32(0),
-            diverging=jnp.bool_(False),
+            energy_error=zero,
         )
 
     def _tick(
@@ -142,7 +161,8 @@ class NUTS(HamiltonianKernel):
         keep = within < jnp.exp(log_weight - candidate_log_weight)
         candidate = select(keep, (point.replace(position=None), energy), path.candidate)
 
-        level, span, turned_inside, turned = _merge(path.stack, n, edge.momentum)
+        least = 0 if self.min_length is None else self.min_length / self.step_size
+        level, span, turned_inside, turned = _merge(path.stack, n, edge.momentum, least)
         # A doubling that turned inside itself could not be retraced, so it offers no draw.
         sound = growing & ~diverging & ~turned_inside
         take = doubled & sound & (between < jnp.exp(candidate_log_weight - path.log_weight))
@@ -154,12 +174,7 @@ class NUTS(HamiltonianKernel):
             growing=sound & ~turned,
             edge=edge,
             far=far,
-            stack=_Span(
-                *(
-                    lax.dynamic_update_index_in_dim(levels, x, level, 0)
-                    for levels, x in zip(path.stack, span, strict=True)
-                )
-            ),
+            stack=jax.tree.map(lambda levels, x: set_row(levels, level, x), path.stack, span),
             draw=select(take, candidate, path.draw),
             candidate=candidate,
             log_weight=jnp.where(
@@ -170,12 +185,12 @@ class NUTS(HamiltonianKernel):
             + jnp.where(growing, jnp.exp(jnp.minimum(log_weight, 0)), 0),
             num_steps=path.num_steps + growing,
             faults=path.faults | jnp.where(growing, faults_at(point), 0),
-            diverging=path.diverging | (growing & diverging),
+            energy_error=jnp.maximum(path.energy_error, jnp.where(growing, -log_weight, 0)),
         )
 
 
-def _merge(stack: _Span, n: Array, momentum: Array) -> tuple[Array, _Span, Array, Array]:
-    """Join point `n` to the subtrees that it completes.
+def _merge(stack: _Span, n: Array, momentum: Array, least: Any) -> tuple[Array, _Span, Array, Array]:
+    """Join point `n` to the subtrees that it completes. Spans under `least` points never turn.
 
     Returns:
         The joined span with its level, whether a join before the last made a U-turn, and whether
@@ -194,7 +209,7 @@ def _merge(stack: _Span, n: Array, momentum: Array) -> tuple[Array, _Span, Array
         progress = jnp.stack(
             [s.total * end for s in (whole, *overlaps) for end in (s.first, s.last)]
         )
-        return level + 1, whole, turned_inside | turned, ~(progress.sum(1) > 0).all()
+        return level + 1, whole, turned_inside | turned, ~(progress.sum(1) > 0).all() & ((2 << level) >= least)
 
     no = jnp.bool_(False)
     start = (jnp.int32(0), _Span(momentum, momentum, momentum), no, no)

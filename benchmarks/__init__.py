@@ -1,0 +1,1 @@
+"""jaxmc beside NumPyro and BlackJAX. Run `python -m benchmarks --help`."""

@@ -1,0 +1,43 @@
+"""Loops of varying length that stay cheap under `vmap`.
+
+JAX batches such a loop by giving each member its own counter and masking the whole carry. If the
+loop runs while `any_chain` wants to, the counter is shared, and indexing by it stays a plain slice.
+The body must then leave the outputs of finished members alone.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jaxmc.core.arrays import Array
+
+
+@custom_vmap
+def any_chain(flag: Array) -> Array:
+    """`flag` itself; under `vmap`, one unbatched flag that says whether any member has it."""
+    return flag
+
+
+@any_chain.def_vmap
+def _any_chain_batched(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return any_chain(jnp.any(flags)), False
+
+
+@custom_vmap
+def set_row(rows: Array, index: Array, row: Array) -> Array:
+    """`rows.at[..., index, :].set(row)`, which `vmap` would otherwise turn into a scatter."""
+    return lax.dynamic_update_index_in_dim(rows, row, index, rows.ndim - 2)
+
+
+@set_row.def_vmap
+def _set_row_batched(size: int, batched: list[bool], *args: Any) -> tuple[Array, bool]:
+    rows, index, row = (
+        x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
+        for x, has_axis in zip(args, batched, strict=True)
+    )
+    if batched[1]:
+        return jax.vmap(set_row.fun)(rows, index, row), True
+    return set_row(rows, args[1], row), True
