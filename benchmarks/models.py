@@ -35,7 +35,9 @@ def eight_schools(data):
 
     def logdensity(p, data):
         prior = norm.logpdf(p["mu"], 0, 5) + cauchy.logpdf(p["tau"], 0, 5)
-        return prior + jnp.sum(norm.logpdf(p["z"]) + norm.logpdf(data["y"], theta(p), data["sigma"]))
+        return prior + jnp.sum(
+            norm.logpdf(p["z"]) + norm.logpdf(data["y"], theta(p), data["sigma"])
+        )
 
     start = {"mu": 0.0, "tau": 1.0, "z": np.zeros(8)}
     return Model(logdensity, start, {"tau": positive}, data, lambda p, _: p | {"theta": theta(p)})
@@ -128,7 +130,14 @@ def gp_pois_regr(data):
 POSTERIORS = {
     build.__name__: build
     for build in (
-        eight_schools, low_dim_gauss_mix, garch11, arK, kidscore_momiq, sblrc, earn_height, gp_pois_regr,
+        eight_schools,
+        low_dim_gauss_mix,
+        garch11,
+        arK,
+        kidscore_momiq,
+        sblrc,
+        earn_height,
+        gp_pois_regr,
     )
 }
 NO_DATA = "JAXMC_DATA does not name a folder with posteriordb/ in it"
@@ -158,9 +167,13 @@ def _gaussian(size, rotate):
     """Variances spread evenly in the logarithm over four decades."""
     precision = np.logspace(-2, 2, size)
     if not rotate:
-        return Model(lambda x, precision: -jnp.sum(precision * x**2) / 2, np.zeros(size), data=precision)
+        return Model(
+            lambda x, precision: -jnp.sum(precision * x**2) / 2, np.zeros(size), data=precision
+        )
     axes = np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0]
-    return Model(lambda x, matrix: -x @ (x @ matrix) / 2, np.zeros(size), data=axes * precision @ axes.T)
+    return Model(
+        lambda x, matrix: -x @ (x @ matrix) / 2, np.zeros(size), data=axes * precision @ axes.T
+    )
 
 
 def _volatility(length=2500):

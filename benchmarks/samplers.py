@@ -19,7 +19,11 @@ def jaxmc_default(model):
     def run(seed):
         with warnings.catch_warnings(action="ignore", category=mc.SamplingWarning):
             result = mc.sample(
-                seed, model.logdensity, model.start, args=(model.data,), constraints=model.constraints
+                seed,
+                model.logdensity,
+                model.start,
+                args=(model.data,),
+                constraints=model.constraints,
             )
         return result.draws, result.num_gradients
 

@@ -100,4 +100,6 @@ class LowRankMetric(Metric):
         chex.assert_shape(self.directions, (*self.stretch.shape, size))
 
     def _stretched(self, vector: Array) -> Array:
-        return vector + matmul((self.stretch - 1) * matmul(self.directions, vector), self.directions)
+        return vector + matmul(
+            (self.stretch - 1) * matmul(self.directions, vector), self.directions
+        )

@@ -18,6 +18,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 from jaxmc.core.arrays import PyTree
 from jaxmc.core.struct import Struct, is_plain_function, static
 
+Options = tuple[tuple[str, Any], ...]
+
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 
@@ -80,7 +82,7 @@ def has_users_code(tree: PyTree) -> bool:
 
 
 def compiled(
-    function: Callable[..., Any], *like: PyTree, options: tuple[tuple[str, Any], ...] = ()
+    function: Callable[..., Any], *like: PyTree, options: Options = ()
 ) -> Callable[..., Any]:
     """One of jaxmc's own functions under `jit`, for arguments like these, in one run."""
     if not has_users_code(like):
@@ -92,13 +94,13 @@ def compiled(
     return lambda *args: program.output.unflatten(run(flat, jax.tree.leaves(args)))
 
 
-def call(function: Callable[..., Any], *args: PyTree) -> Any:
+def call(function: Callable[..., Any], *args: PyTree, options: Options = ()) -> Any:
     """Run one of jaxmc's own functions once, compiled."""
-    return compiled(function, *args)(*args)
+    return compiled(function, *args, options=options)(*args)
 
 
 @functools.cache
-def _jit(function: Callable[..., Any], options: tuple[tuple[str, Any], ...]) -> Any:
+def _jit(function: Callable[..., Any], options: Options) -> Any:
     return jax.jit(function, compiler_options=dict(options) or None)
 
 

@@ -21,7 +21,6 @@ from jaxmc.tuning.form import FORMS
 from jaxmc.tuning.mixing import Mixing
 
 
-
 class EuclideanKernel(Kernel):
     """A kernel for real-valued positions. Warm-up tunes the settings that are `None`.
 

@@ -15,7 +15,7 @@ from jaxmc.core.random import Noise, draw_noise
 from jaxmc.core.struct import Struct, static
 from jaxmc.core.target import Point, Target
 from jaxmc.core.tuner import Stage, Tuner, Window
-from jaxmc.run import one_function
+from jaxmc.run import xla_cpu
 
 # Random numbers are drawn for as many steps at once as give about this many.
 _NOISE_BLOCK = 8192
@@ -39,18 +39,18 @@ class Job(Struct):
     Attributes:
         record: The function of the position to store, or `None` for the position itself.
         capacity: The most rows that one call can return.
-        may_fuse: Whether the loop may ask to be compiled as `one_function`.
+        marked: Whether a small loop is marked to be compiled as one function; see `xla_cpu`.
     """
 
     seed: Array
     target: Target
     record: Callable[[PyTree], PyTree] | None
     capacity: int = static()
-    may_fuse: bool = static(False)
+    marked: bool = static(False)
 
 
 class Chunk(NamedTuple):
-    """The outcome of some steps. `rows` holds draws and their `Info`, as `[chain, row, ...]`."""
+    """The outcome of some steps. `rows` holds draws and their `Info`; see `chains_first`."""
 
     tuner: Tuner
     states: Point
@@ -61,15 +61,13 @@ class Chunk(NamedTuple):
 def advance(
     job: Job, tuner: Tuner, states: Point, window: Window, start: Array, stop: Array
 ) -> Chunk:
-    """Take all chains through the steps from `start` to `stop` of a window.
-
-    The rows keep the chains on `chain_axis(states)`, after the row axis; see `chains_first`.
-    """
+    """Take all chains through the steps from `start` to `stop` of a window."""
     chains, axis = len(states.log_density), chain_axis(states)
     shape = noise_driven(tuner.kernel).noise_shape(jax.tree.map(lambda x: x[0], states))
     block = max(1, min(_NOISE_BLOCK // (chains * shape.size or 1), _MAX_BLOCK_STEPS))
     to_front = functools.partial(jax.tree.map, lambda x: jnp.moveaxis(x, axis, 0))
 
+    @jax.jit
     def block_noise(first: Array) -> Noise:
         steps = first.astype(jnp.uint32) + jnp.arange(block, dtype=jnp.uint32)[:, None]
         chain = jnp.arange(chains, dtype=jnp.uint32)
@@ -77,17 +75,12 @@ def advance(
 
     @jax.jit
     def move(kernel: Any, noise: Noise, states: Point) -> tuple[Point, Info]:
-        return jax.vmap(lambda n, s: noise_driven(kernel).move(n, job.target, s), axis, axis)(
-            noise, states
-        )
+        one_chain = noise_driven(kernel).move
+        return jax.vmap(lambda n, s: one_chain(n, job.target, s), axis, axis)(noise, states)
 
     @jax.jit
     def keep(states: Point) -> PyTree:
-        return (
-            states.position
-            if job.record is None
-            else jax.vmap(job.record, axis, axis)(states.position)
-        )
+        return jax.vmap(job.record or (lambda x: x), axis, axis)(states.position)
 
     def run_block(first: Array, noise: Noise, chunk: Chunk) -> Chunk:
         last = jnp.minimum(first + block, stop)
@@ -95,12 +88,8 @@ def advance(
         def take_step(step: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             tuner, states, counts, _ = carry
             states, info = move(tuner.kernel, _row(noise, step - first), states)
-            return (
-                _after_step(tuner, info, window.stage < int(Stage.SAMPLE)),
-                states,
-                counts + _tally(info, states),
-                info,
-            )
+            tuner = _after_step(tuner, info, window.stage < int(Stage.SAMPLE))
+            return tuner, states, counts + _tally(info, states), info
 
         def take_row(carry: tuple[Array, Chunk]) -> tuple[Array, Chunk]:
             # A row that a block cuts short is written twice, and the later value stands.
@@ -118,13 +107,12 @@ def advance(
         return lax.while_loop(lambda carry: carry[0] < last, take_row, (first, chunk))[1]
 
     states = jax.tree.map(lambda x: jnp.moveaxis(x, 0, axis), states)
-    traced_move = move.trace(
-        tuner.kernel, jax.eval_shape(lambda: _row(block_noise(start), start)), states
-    )
+    noise_like = jax.eval_shape(lambda: _row(block_noise(start), start))
+    traced_move = move.trace(tuner.kernel, noise_like, states)
     traced_keep = keep.trace(states)
     no_info = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), traced_move.out_info[1])
-    if job.may_fuse and one_function.suits(traced_move.jaxpr, traced_keep.jaxpr):
-        run_block = one_function.wrap(run_block)
+    if job.marked and xla_cpu.fits_one_function(traced_move.jaxpr, traced_keep.jaxpr):
+        run_block = xla_cpu.as_one_function(run_block)
 
     def next_block(index: Array, chunk: Chunk) -> Chunk:
         first = start + index * block
@@ -167,9 +155,8 @@ def _after_step(tuner: Tuner, info: Info, tuning: Array) -> Tuner:
         new = jax.tree.leaves(tuner.after_step(info))
         return [new[i] for i in small]
 
-    for i, leaf in zip(
-        small, lax.cond(tuning, updated, lambda: [leaves[i] for i in small]), strict=True
-    ):
+    chosen = lax.cond(tuning, updated, lambda: [leaves[i] for i in small])
+    for i, leaf in zip(small, chosen, strict=True):
         leaves[i] = leaf
     return treedef.unflatten(leaves)
 

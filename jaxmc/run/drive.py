@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,114 +10,147 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arrays import PyTree
-from jaxmc.core.program import compiled
+from jaxmc.core.errors import SamplingError
+from jaxmc.core.info import Info
+from jaxmc.core.program import call, compiled
 from jaxmc.core.target import Point
 from jaxmc.core.tuner import Stage, Tuner, Window
-from jaxmc.run import one_function
-from jaxmc.run.advance import Chunk, Counts, Job, advance
+from jaxmc.run import xla_cpu
+from jaxmc.run.advance import Chunk, Counts, Job, advance, chains_first
+from jaxmc.run.evidence import Evidence, find_unbounded, has_run_away
+from jaxmc.run.launch import Launch
+from jaxmc.run.problems import fatal_problems
+from jaxmc.run.progress import progress_bar
+from jaxmc.run.schedule import Schedule
 
 # The host gets control about this often, for the progress bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.2
 _FIRST_CHUNK_STEPS = 16
 
 
-def run_traced(job: Job, tuner: Tuner, states: Point, windows: list[Window]) -> tuple[Chunk, Any]:
-    """Run all windows in one scan.
+class Outcome(NamedTuple):
+    """A finished run. `gradients` is each chain's count over warm-up and sampling."""
 
-    Returns:
-        The last window's chunk, and each chain's gradients in the windows before it.
-    """
+    draws: PyTree
+    info: Info
+    tuner: Tuner
+    states: Point
+    evidence: Evidence
+    gradients: Any
 
-    def run_window(carry: tuple[Any, ...], window: Window) -> tuple[Chunk, Any]:
-        chunk = advance(job, carry[0], carry[1], window, window.start, window.stop)
+
+def run_traced(job: Job, start: Launch, schedule: Schedule, evidence: Evidence) -> Outcome:
+    """Run all windows, the sampling one too, in one scan."""
+
+    @jax.jit
+    def run_window(tuner: Tuner, states: Point, window: Window) -> Chunk:
+        chunk = advance(job, tuner, states, window, window.start, window.stop)
+        if not schedule.warmup:
+            return chunk
         tuner = lax.cond(
             window.stage < int(Stage.SETTLE),
             lambda: chunk.tuner.after_window(job.target, chunk.states, window),
             lambda: chunk.tuner,
         )
-        return chunk._replace(tuner=tuner), Counts(*chunk.counts).gradients
+        return chunk._replace(tuner=tuner)
 
-    table = jax.tree.map(lambda *column: np.stack(column), *map(_typed, windows))
-    shapes = jax.eval_shape(run_window, (tuner, states), _typed(windows[0]))[0]
+    def scan_step(chunk: Chunk, window: Window) -> tuple[Chunk, Any]:
+        chunk = run_window(chunk.tuner, chunk.states, window)
+        return chunk, Counts(*chunk.counts).gradients
+
+    windows = [_typed(window) for window in (*schedule.warmup, schedule.sampling)]
+    shapes = run_window.eval_shape(start.tuner, start.states, windows[0])
     blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes[2:])
-    chunk, gradients = lax.scan(run_window, Chunk(tuner, states, *blank), table)
-    return chunk, gradients[:-1].sum(0, dtype=jnp.int32)
+    table = jax.tree.map(lambda *column: np.stack(column), *windows)
+    chunk, gradients = lax.scan(scan_step, Chunk(start.tuner, start.states, *blank), table)
+
+    evidence = evidence.replace(counts=Counts(*chunk.counts), log_density=chunk.states.log_density)
+    if schedule.warmup and start.given.coordinates is not None:
+        evidence = evidence.replace(unbounded=find_unbounded(job.target, start.given, chunk.states))
+    draws, info = chains_first(chunk.rows, chunk.states)
+    return Outcome(draws, info, chunk.tuner, chunk.states, evidence, gradients.sum(0))
 
 
-class HostLoop:
-    """Runs windows in chunks, and holds the run's state between them.
+def run_from_host(
+    job: Job, start: Launch, schedule: Schedule, evidence: Evidence, progress: bool | None
+) -> Outcome:
+    """Run in chunks. Stop with a `SamplingError` after a warm-up that shows the run is hopeless."""
+    with progress_bar(progress, schedule.sampling.stop) as report:
+        loop = _HostLoop(job, start.tuner, start.states, report)
+        for window in schedule.warmup:
+            loop.tune(window)
+            if schedule.may_extend and (extra := loop.tuner.extra_window):
+                loop.tune(extra, planned=False)
+        if schedule.warmup:
+            if has_run_away(start.given, loop.states):
+                unbounded = call(find_unbounded, job.target, start.given, loop.states)
+                evidence = evidence.replace(unbounded=np.asarray(unbounded))
+            evidence = evidence.replace(log_density=np.asarray(loop.states.log_density))
+            for problem in fatal_problems(evidence):
+                raise SamplingError(str(problem))
+        warmup_counts = loop.counts.copy()
+        rows = loop.sample(schedule.sampling.rows, schedule.sampling.thin)
+
+    counts = Counts(*(loop.counts - warmup_counts))
+    evidence = evidence.replace(counts=counts, log_density=np.asarray(loop.states.log_density))
+    draws, info = chains_first(rows, loop.states)
+    return Outcome(draws, info, loop.tuner, loop.states, evidence, Counts(*loop.counts).gradients)
+
+
+class _HostLoop:
+    """Holds a run's state between calls of the compiled loop.
 
     Random numbers and tuning go by step number, so draws do not depend on where chunks end.
     """
 
     def __init__(self, job: Job, tuner: Tuner, states: Point, report: Callable[[int], Any]) -> None:
-        self.job, self.tuner, self.states = job, tuner, states
-        self.step = 0
-        self._report = report
-        self._chunk_steps = _FIRST_CHUNK_STEPS
+        self.tuner, self.states = tuner, states
+        self.counts = np.zeros((len(Counts._fields), len(states.log_density)), np.int64)
+        self._job, self._report = job.replace(marked=xla_cpu.needs_marking()), report
+        self._step, self._chunk_steps = 0, _FIRST_CHUNK_STEPS
         self._advance: Callable[..., Chunk] | None = None
 
-    def warm_up(self, windows: list[Window], may_extend: bool) -> Counts:
-        """Run and tune. With `may_extend`, the tuner can ask for one more window."""
-        counts = self._no_counts()
-        for window in windows:
-            counts += self._tune(window, planned=True)
-            if may_extend and (extra := self.tuner.extra_window):
-                counts += self._tune(extra, planned=False)
-        return Counts(*counts)
-
-    def sample(self, draws: int, thin: int) -> tuple[PyTree, Counts]:
-        """Run with the kernel frozen, and gather the rows in host memory."""
-        counts, stored, done = self._no_counts(), None, 0
-        while done < draws:
-            rows = min(max(self._chunk_steps // thin, 1), self.job.capacity, draws - done)
-            window = Window(self.step, self.step + rows * thin, thin, Stage.SAMPLE)
-            # A row longer than a chunk is rewritten until its last step, so several calls can fill it.
-            counts = counts + self._run(window, whole=rows > 1)
-            if stored is None:
-                stored = jax.tree.map(
-                    lambda x: np.empty((draws, *x.shape[1:]), x.dtype), self._rows
-                )
-            for into, new in zip(*map(jax.tree.leaves, (stored, self._rows)), strict=True):
-                into[done : done + rows] = np.asarray(new)[:rows]
-            done += rows
-        return stored, Counts(*counts)
-
-    def _tune(self, window: Window, planned: bool) -> np.ndarray:
-        window = window._replace(start=self.step, stop=self.step + window.stop - window.start)
-        counts = self._run(window, planned=planned)
-        if window.stage < Stage.SETTLE:
-            before = jax.tree.structure(self.tuner)
-            self.tuner = self.tuner.after_window(self.job.target, self.states, _typed(window))
-            if jax.tree.structure(self.tuner) != before:
-                self._advance = None
-        return counts
-
-    def _run(self, window: Window, whole: bool = False, planned: bool = True) -> np.ndarray:
-        counts = self._no_counts()
-        while self.step < window.stop:
-            steps = window.stop - self.step
-            steps = steps if whole else min(steps, self._chunk_steps)
-            compiling, began = self._advance is None, time.perf_counter()
-            chunk = self._call(_typed(window), np.int32(self.step), np.int32(self.step + steps))
-            self.tuner, self.states, self._rows = chunk.tuner, chunk.states, chunk.rows
-            counts += np.asarray(chunk.counts)  # waits for the device
-            affordable = int(steps * _CHUNK_SECONDS / max(time.perf_counter() - began, 1e-6))
-            self._chunk_steps = max(affordable, _FIRST_CHUNK_STEPS if compiling else 1)
-            self.step += steps
+    def tune(self, window: Window, planned: bool = True) -> None:
+        """Run a warm-up window of this length from here, and learn from it."""
+        window = window._replace(start=self._step, stop=self._step + window.stop - window.start)
+        while self._step < window.stop:
+            steps = min(window.stop - self._step, self._chunk_steps)
+            self._run(window, steps)
             self._report(steps * planned)
-        return counts
+        if window.stage < Stage.SETTLE:
+            structure = jax.tree.structure(self.tuner)
+            self.tuner = self.tuner.after_window(self._job.target, self.states, _typed(window))
+            if jax.tree.structure(self.tuner) != structure:
+                self._advance = None
 
-    def _call(self, *span: Any) -> Chunk:
-        args = (self.job, self.tuner, self.states, *span)
-        if self._advance is not None:
-            return self._advance(*args)
-        options = one_function.COMPILER_OPTIONS if self.job.may_fuse else ()
-        self._advance = compiled(advance, *args, options=options)
-        return self._advance(*args)
+    def sample(self, draws: int, thin: int) -> PyTree:
+        """Run with the kernel frozen, and gather the rows in host memory."""
+        stored, origin = None, self._step
+        while (done := self._step - origin) < draws * thin:
+            # A chunk may end within a row. The next one then starts with that row, and rewrites it.
+            row, within = divmod(done, thin)
+            steps = min(self._chunk_steps, min(self._job.capacity, draws - row) * thin - within)
+            window = Window(self._step - within, self._step + steps, thin, Stage.SAMPLE)
+            rows = self._run(window, steps)
+            if stored is None:
+                stored = jax.tree.map(lambda x: np.empty((draws, *x.shape[1:]), x.dtype), rows)
+            for into, new in zip(jax.tree.leaves(stored), jax.tree.leaves(rows), strict=True):
+                into[row : row + window.rows] = np.asarray(new)[: window.rows]
+            self._report(steps)
+        return stored
 
-    def _no_counts(self) -> np.ndarray:
-        return np.zeros((len(Counts._fields), len(self.states.log_density)), np.int64)
+    def _run(self, window: Window, steps: int) -> PyTree:
+        span = (_typed(window), np.int32(self._step), np.int32(self._step + steps))
+        args = (self._job, self.tuner, self.states, *span)
+        is_first, began = self._advance is None, time.perf_counter()
+        if self._advance is None:
+            self._advance = compiled(advance, *args, options=xla_cpu.loop_options(self._job.marked))
+        self.tuner, self.states, counts, rows = self._advance(*args)
+        self.counts += np.asarray(counts)  # waits for the device
+        affordable = int(steps * _CHUNK_SECONDS / max(time.perf_counter() - began, 1e-6))
+        self._chunk_steps = max(affordable, _FIRST_CHUNK_STEPS if is_first else 1)
+        self._step += steps
+        return rows
 
 
 def _typed(window: Window) -> Window:

@@ -13,7 +13,7 @@ from jaxmc.core.arrays import PyTree, namespace
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.position import as_arrays
-from jaxmc.core.program import detach
+from jaxmc.core.program import detach, has_users_code, trace
 from jaxmc.core.space import leaf_names
 from jaxmc.core.struct import Struct, is_plain_function
 from jaxmc.core.target import Target, TargetLike, as_target
@@ -72,6 +72,18 @@ def bind_target(target: TargetLike, args: Any, constraints: PyTree, position: Py
     function = target.function
     checked = detach(lambda x, *args: Target(function, args)(x), position, *args)
     return jax.device_put(target.replace(function=checked, args=args, constraints=constraints))
+
+
+def closed_over(kernel: Kernel, target: Target, record: Any, position: PyTree) -> list[Any]:
+    """The arrays that the user's code reads besides its arguments. Some may be tracers."""
+    if not has_users_code((kernel, target, record)):
+        return []
+
+    def use_everything(position: PyTree) -> PyTree:
+        state = kernel.step(jax.random.key(0), target, kernel.init(target, position))
+        return state, record and record(position)
+
+    return trace(use_everything, position).constants
 
 
 def _as_data(leaf: Any) -> Any:

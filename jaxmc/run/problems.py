@@ -11,7 +11,7 @@ from jaxmc.core.arrays import PyTree
 from jaxmc.run.entries import entry_names, flat_entries
 from jaxmc.run.evidence import Evidence, StartReport
 
-_MAX_RHAT = 1.01
+_MAX_RHAT, _FEW_PARAMETERS = 1.01, 30
 _MIN_ESS_PER_CHAIN = 100
 _DOUBTFUL_ROUNDING = 0.1
 _MAX_TRUNCATED = 0.05
@@ -220,10 +220,12 @@ def _draw_problems(evidence: Evidence, draws: PyTree) -> Iterator[Problem]:
             "Draws of {name} never change",
             f"Shorten the step, check the proposal, or {_USE_FLOAT64}.",
         )
-    if (rhat > _MAX_RHAT).any():
+    # Among many healthy parameters the largest R-hat grows by chance, as the log of their number.
+    limit = 1 + (_MAX_RHAT - 1) * max(1, np.log(len(rhat)) / np.log(_FEW_PARAMETERS))
+    if (rhat > limit).any():
         yield finding(
             "rhat",
-            np.where(rhat > _MAX_RHAT, rhat, 0),
+            np.where(rhat > limit, rhat, 0),
             "The chains disagree: R-hat is {rhat:.3f} for {name}",
             "Run a longer warm-up and more draws; if it stays, the target may have several modes.",
         )

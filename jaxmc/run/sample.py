@@ -5,31 +5,28 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace
+from jaxmc.core.arrays import Array, PyTree, is_traced
 from jaxmc.core.errors import SamplingError, SamplingWarning
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.program import call, detach
+from jaxmc.core.program import detach
 from jaxmc.core.random import seed_words
-from jaxmc.core.target import Point, Target, TargetLike
-from jaxmc.core.tuner import Stage, Tuner, Window
+from jaxmc.core.target import TargetLike
 from jaxmc.kernels.gradient.nuts import NUTS
-from jaxmc.run import inputs, one_function
-from jaxmc.run.advance import Counts, Job, chains_first
-from jaxmc.run.drive import HostLoop, run_traced
-from jaxmc.run.evidence import Evidence, find_unbounded, has_run_away, start_chains
-from jaxmc.run.problems import fatal_problems, start_problems
-from jaxmc.run.progress import progress_bar
+from jaxmc.run import derivatives, inputs
+from jaxmc.run.advance import Counts, Job
+from jaxmc.run.drive import run_from_host, run_traced
+from jaxmc.run.evidence import Evidence
+from jaxmc.run.launch import launch
 from jaxmc.run.result import Result, blank_if_invalid
-from jaxmc.run.schedule import warmup_windows
+from jaxmc.run.schedule import plan
 
 _MAX_STEPS = 2**31 - 2**20
 _CHUNK_BYTES = 2**22
 _MAX_CHUNK_ROWS = 1024
 # The most that `Info` adds to a draw.
-_INFO_BYTES = 40
+_INFO_BYTES = 48
 
 
 def sample(
@@ -76,9 +73,8 @@ def sample(
     Warns:
         SamplingWarning: The run is doubtful. `Result.problems` has the findings.
     """
-    chains, draws, thin = map(
-        inputs.count, ("chains", "draws", "thin"), (chains, draws, thin), (1, 1, 1)
-    )
+    chains = inputs.count("chains", chains, 1)
+    draws, thin = inputs.count("draws", draws, 1), inputs.count("thin", thin, 1)
     warmup = None if warmup is None else inputs.count("warmup", warmup, 0)
     kernel = NUTS() if kernel is None else kernel
     if not isinstance(kernel, Kernel):
@@ -86,107 +82,52 @@ def sample(
     if draws * thin + (warmup or 0) > _MAX_STEPS:
         raise ValueError(f"warmup + draws * thin must be at most {_MAX_STEPS:,} steps.")
 
-    exact = isinstance(position, inputs.PerChain)
     one, positions = inputs.starts(kernel, position, chains)
     chains = len(jax.tree.leaves(positions)[0])
     target = inputs.bind_target(target, args, constraints, one)
     space = target.space(one)
-    stored = one
-    if record is not None:
-        record = detach(record, one)
-        stored = jax.eval_shape(record, one)
-    row_bytes = chains * (
-        _INFO_BYTES + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(stored))
-    )
+    record = None if record is None else detach(record, one)
+    row = jax.tree.leaves(one if record is None else jax.eval_shape(record, one))
+    row_bytes = chains * (_INFO_BYTES + sum(x.size * x.dtype.itemsize for x in row))
     inputs.require_memory(draws * row_bytes)
 
-    seed = seed_words(key)
-    differentiable = (kernel, target, positions, record)
-    traced = is_traced(seed, differentiable)
-    given_kernel = kernel
+    seed, given_kernel = seed_words(key), kernel
+    sources = (kernel, target, positions, record, inputs.closed_over(kernel, target, record, one))
+    traced = is_traced(seed, sources)
     if traced:
-        kernel, target, positions, record = jax.lax.stop_gradient(differentiable)
-
-    first, start = call(start_chains, kernel, target, positions)
-    start = start if traced else jax.device_get(start)
-    if warmup != 0 and not exact:
-        # A missing gradient at one point does not matter if no chain has to start there.
-        start = start.replace(bad_gradients=start.bad_gradients & False)
-    if not traced and not start.valid:
-        raise SamplingError(str(start_problems(start, space.names)[0]))
-
-    tuner, states, gradients = Tuner(kernel), first, int(first.gradient is not None)
-    if warmup != 0:
-        tuner, positions = call(
-            _begin_exact if exact else _begin, kernel.tuner(), seed, target, first
-        )
-        states, gradients = call(start_chains, kernel, target, positions)[0], 2 * gradients
-    length = tuner.default_length(first) if warmup is None else warmup
-    windows = warmup_windows(length, tuner.rows)
-
-    def evidence_at(states: Point, counts: Counts, unbounded: Any) -> Evidence:
-        fixed = () if record is not None else space.fixed_entries(one)
-        facts = Evidence(
-            start, counts, unbounded, states.log_density, space.names, draws * thin, fixed
-        )
-        return facts if traced else jax.device_get(facts)
-
-    unbounded: Any = np.zeros(len(space.names), bool)
+        kernel, target, positions, record, _ = jax.lax.stop_gradient(sources)
+    exact = isinstance(position, inputs.PerChain)
+    start = launch(seed, kernel, target, positions, tune=warmup != 0, exact=exact, traced=traced)
+    schedule = plan(start.tuner, start.states, warmup, draws, thin)
+    evidence = Evidence(
+        start=start.report,
+        counts=Counts(*np.zeros((len(Counts._fields), chains), np.int32)),
+        unbounded=np.zeros(len(space.names), bool),
+        log_density=start.report.log_density,
+        names=space.names,
+        steps=draws * thin,
+        fixed=space.fixed_entries(one) if record is None else (),
+    )
     if traced:
-        last = Window(length, length + draws * thin, thin, Stage.SAMPLE)
-        job = Job(seed, target, record, capacity=draws)
-        (tuner, states, totals, rows), warmup_gradients = run_traced(
-            job, tuner, states, [*windows, last]
-        )
-        counts = Counts(*totals)
-        if windows and first.coordinates is not None:
-            unbounded = find_unbounded(target, first, states)
+        outcome = run_traced(Job(seed, target, record, draws), start, schedule, evidence)
+        outcome = derivatives.undefined(outcome, sources)
     else:
-        capacity = max(1, min(_CHUNK_BYTES // row_bytes, _MAX_CHUNK_ROWS))
-        job = Job(seed, target, record, capacity, may_fuse=one_function.is_available())
-        with progress_bar(progress, length + draws * thin) as report:
-            loop = HostLoop(job, tuner, states, report)
-            counts = loop.warm_up(windows, may_extend=warmup is None)
-            warmup_gradients = counts.gradients
-            if windows and has_run_away(first, loop.states):
-                unbounded = call(find_unbounded, target, first, loop.states)
-            if windows:
-                clean = Counts(*np.zeros_like(counts))
-                for problem in fatal_problems(evidence_at(loop.states, clean, unbounded)):
-                    raise SamplingError(str(problem))
-            rows, counts = loop.sample(draws, thin)
-        tuner, states = loop.tuner, loop.states
+        job = Job(seed, target, record, max(1, min(_CHUNK_BYTES // row_bytes, _MAX_CHUNK_ROWS)))
+        outcome = run_from_host(job, start, schedule, evidence, progress)
 
-    evidence = evidence_at(states, counts, unbounded)
-    stored, info = chains_first(rows, states)
-    stored = blank_if_invalid(stored, evidence.valid)
-    if traced:
-        stored = _without_derivative(stored, differentiable)
-    own = tuner.num_gradients if traced else int(tuner.num_gradients)
+    valid = outcome.evidence.valid
     result = Result(
-        draws=stored,
-        valid=evidence.valid,
-        kernel=tuner.finish(given_kernel),
-        state=states,
-        info=info,
-        evidence=evidence,
-        gradient_counts=(gradients + warmup_gradients + counts.gradients, own),
+        draws=blank_if_invalid(outcome.draws, valid),
+        valid=valid,
+        kernel=outcome.tuner.finish(given_kernel),
+        state=outcome.states,
+        info=outcome.info,
+        evidence=outcome.evidence,
+        gradient_counts=(start.gradients + outcome.gradients, outcome.tuner.num_gradients),
     )
     if not traced and result.problems:
         message = "\n".join(map(str, result.problems))
-        if not result.valid:
+        if not valid:
             raise SamplingError(message, result)
         warnings.warn(message, SamplingWarning, stacklevel=2)
     return result
-
-
-def _begin(tuner: Tuner, seed: Array, target: Target, states: Point) -> tuple[Tuner, PyTree]:
-    return tuner.begin(seed, target, states, exact=False)
-
-
-def _begin_exact(tuner: Tuner, seed: Array, target: Target, states: Point) -> tuple[Tuner, PyTree]:
-    return tuner.begin(seed, target, states, exact=True)
-
-
-def _without_derivative(draws: PyTree, inputs: PyTree) -> PyTree:
-    return draws

@@ -1,6 +1,9 @@
-"""How warm-up is cut into windows."""
+"""How a run is cut into windows."""
 
-from jaxmc.core.tuner import Stage, Window
+from typing import NamedTuple
+
+from jaxmc.core.target import Point
+from jaxmc.core.tuner import Stage, Tuner, Window
 
 # Where windows end, as shares of the warm-up. Short ones come first, because each new metric makes
 # the next window cheaper.
@@ -16,12 +19,29 @@ _PLAN = (
 _SHORTEST = 8
 
 
-def warmup_windows(length: int, rows: int) -> list[Window]:
+class Schedule(NamedTuple):
+    """The windows of a run. With `may_extend`, a tuner may ask for more warm-up."""
+
+    warmup: list[Window]
+    sampling: Window
+    may_extend: bool
+
+
+def plan(tuner: Tuner, states: Point, warmup: int | None, draws: int, thin: int) -> Schedule:
+    """The schedule for these arguments of `sample`."""
+    length = tuner.default_length(states) if warmup is None else warmup
+    sampling = Window(length, length + draws * thin, thin, Stage.SAMPLE)
+    return Schedule(_warmup_windows(length, tuner.rows), sampling, may_extend=warmup is None)
+
+
+def _warmup_windows(length: int, rows: int) -> list[Window]:
     """The windows of `length` steps, each thinned to at most `rows` rows."""
     windows, start = [], 0
     for share, stage in _PLAN:
         stop = round(share * length)
-        if stop > start and (stage == Stage.SETTLE or min(stop - start, length - stop) >= _SHORTEST):
+        if stop > start and (
+            stage == Stage.SETTLE or min(stop - start, length - stop) >= _SHORTEST
+        ):
             windows.append(Window(start, stop, -(-(stop - start) // rows), stage))
             start = stop
     return windows

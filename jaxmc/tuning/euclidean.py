@@ -74,7 +74,9 @@ class EuclideanTuner(Tuner):
         state = jax.tree.map(lambda x: x[0], states)
         view = richest_view(target, state.position)
         starts = find_starts(seed, view, states.coordinates, exact)
-        positions = states.position if exact else jax.vmap(view.space.constrain)(starts.coordinates)[0]
+        positions = (
+            states.position if exact else jax.vmap(view.space.constrain)(starts.coordinates)[0]
+        )
 
         form = Form.from_shape(self.kernel.metric, size)
         history = jnp.zeros((_history_rows(chains, size), chains, size), dtype)
@@ -162,13 +164,21 @@ class EuclideanTuner(Tuner):
         tuner, choose = self, False
         if self.may_change_form and xp is np:
             # A dense fit in many dimensions needs more draws than the planned windows give.
-            scout = window.stage == Stage.LAST_ROUGH and self.draws[..., 0].size > 1.1 * _HISTORY_DRAWS
+            scout = (
+                window.stage == Stage.LAST_ROUGH and self.draws[..., 0].size > 1.1 * _HISTORY_DRAWS
+            )
             tuner = self.replace(wants_rows=np.bool_(scout and is_anisotropic(history, scale)))
             choose = window.stage == Stage.LAST_FIT and is_anisotropic(history, scale)
-        fitted = fit_directions(history, scale) if choose or form.name != "diagonal" else unstretched(scale)
+        fitted = (
+            fit_directions(history, scale)
+            if choose or form.name != "diagonal"
+            else unstretched(scale)
+        )
         if choose:
             form = Form.from_fit(fitted)
-            tuner = tuner.replace(kept_rows=np.int32(max(window.rows, self.kept_rows) * (form.name == "dense")))
+            tuner = tuner.replace(
+                kept_rows=np.int32(max(window.rows, self.kept_rows) * (form.name == "dense"))
+            )
         metric = form.build(fitted, unit_volume="step_size" not in self.unset)
         return tuner.replace(kernel=self.kernel.replace(metric=metric), form=form, scale=scale)
 
@@ -209,5 +219,7 @@ def _gradients_at(target: Target, positions: PyTree, draws: Array, rows: Array) 
     if not isinstance(view, Differentiated):
         return None, 0
     of_row: Callable[[Array], Array] = jax.vmap(lambda x: view.evaluate(x).gradient)
-    gradients = lax.fori_loop(0, rows, lambda i, g: g.at[i].set(of_row(draws[i])), jnp.zeros_like(draws))
+    gradients = lax.fori_loop(
+        0, rows, lambda i, g: g.at[i].set(of_row(draws[i])), jnp.zeros_like(draws)
+    )
     return gradients, rows * draws.shape[1]

@@ -69,14 +69,18 @@ def strongest(metric: LowRankMetric, rank: int) -> LowRankMetric:
     chosen = xp.argsort(-xp.abs(xp.log(metric.stretch)))[:rank]
     padding = (0, rank - len(chosen))
     directions = xp.pad(metric.directions[chosen], (padding, (0, 0)))
-    return LowRankMetric(metric.scale, directions, xp.pad(metric.stretch[chosen], padding, constant_values=1))
+    return LowRankMetric(
+        metric.scale, directions, xp.pad(metric.stretch[chosen], padding, constant_values=1)
+    )
 
 
 def as_dense(metric: LowRankMetric) -> DenseMetric:
     """The same metric as one matrix."""
     scale, directions = metric.scale, metric.directions
     identity = namespace(metric).eye(len(scale), dtype=scale.dtype)
-    return DenseMetric(scale[:, None] * (identity + directions.T * (metric.stretch - 1) @ directions))
+    return DenseMetric(
+        scale[:, None] * (identity + directions.T * (metric.stretch - 1) @ directions)
+    )
 
 
 def widest_spread(rows: AnyArray, used: AnyArray) -> AnyArray:
@@ -103,7 +107,9 @@ def _centre(rows: AnyArray, used: AnyArray) -> AnyArray:
 def _balance(history: History) -> AnyArray:
     """For each column, the scale at which draws and gradients have the same spread."""
     xp, used = namespace(history), history.used
-    width, steepness = (xp.sqrt((_centre(x, used) ** 2).sum(0) / _count(used, x)) for x in history[:2])
+    width, steepness = (
+        xp.sqrt((_centre(x, used) ** 2).sum(0) / _count(used, x)) for x in history[:2]
+    )
     scale = xp.where(steepness > 0, xp.sqrt(width / steepness), width)
     scale = xp.maximum(scale, width / _MAX_WIDTH)
     scale = xp.where(history.walled, xp.minimum(scale, width), scale)

@@ -108,7 +108,9 @@ class NUTS(HamiltonianKernel):
 
     def with_length(self, unset: frozenset[str], rough: Array, mixing: Mixing | None) -> Self:
         xp = namespace(self, rough)
-        kernel = self.replace(depth_limit=xp.where(rough, _ROUGH_DEPTH, _MAX_DEPTH).astype(xp.int32))
+        kernel = self.replace(
+            depth_limit=xp.where(rough, _ROUGH_DEPTH, _MAX_DEPTH).astype(xp.int32)
+        )
         if "min_length" not in unset:
             return kernel
         if mixing is None:
@@ -189,7 +191,9 @@ class NUTS(HamiltonianKernel):
         )
 
 
-def _merge(stack: _Span, n: Array, momentum: Array, least: Any) -> tuple[Array, _Span, Array, Array]:
+def _merge(
+    stack: _Span, n: Array, momentum: Array, least: Any
+) -> tuple[Array, _Span, Array, Array]:
     """Join point `n` to the subtrees that it completes. Spans under `least` points never turn.
 
     Returns:
@@ -209,7 +213,12 @@ def _merge(stack: _Span, n: Array, momentum: Array, least: Any) -> tuple[Array, 
         progress = jnp.stack(
             [s.total * end for s in (whole, *overlaps) for end in (s.first, s.last)]
         )
-        return level + 1, whole, turned_inside | turned, ~(progress.sum(1) > 0).all() & ((2 << level) >= least)
+        return (
+            level + 1,
+            whole,
+            turned_inside | turned,
+            ~(progress.sum(1) > 0).all() & ((2 << level) >= least),
+        )
 
     no = jnp.bool_(False)
     start = (jnp.int32(0), _Span(momentum, momentum, momentum), no, no)

@@ -1,0 +1,37 @@
+"""What differentiating a run gives.
+
+The derivative of a chain's path leaves out how accept decisions change, so it is biased: where the
+true derivative of a mean is 2, a random walk's path gives 0. A run therefore has NaN derivatives.
+A rule that raised instead would fire even when nothing uses the value.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.arrays import Array, PyTree
+
+
+def undefined(outputs: PyTree, inputs: PyTree) -> PyTree:
+    """`outputs` unchanged, with NaN for the derivative of their floats in anything in `inputs`."""
+    zero = sum(_zero_with_nan_slope(x) for x in jax.tree.leaves(inputs) if _is_traced_float(x))
+
+    def marked(x: Any) -> Any:
+        return jax.lax.stop_gradient(x) + jnp.asarray(zero, x.dtype) if _is_traced_float(x) else x
+
+    return jax.tree.map(marked, outputs)
+
+
+def _is_traced_float(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+@jax.custom_jvp
+def _zero_with_nan_slope(x: Array) -> Array:
+    return jnp.zeros((), x.dtype)
+
+
+@_zero_with_nan_slope.defjvp
+def _nan_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _zero_with_nan_slope(*primals), jnp.nan * tangents[0].sum()

@@ -1,0 +1,71 @@
+"""From the user's starts to chains that are ready to run."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.errors import SamplingError
+from jaxmc.core.kernel import Kernel
+from jaxmc.core.program import call
+from jaxmc.core.space import leaf_names
+from jaxmc.core.target import Point, Target
+from jaxmc.core.tuner import Tuner
+from jaxmc.run import xla_cpu
+from jaxmc.run.evidence import StartReport, start_chains
+from jaxmc.run.problems import start_problems
+
+
+class Launch(NamedTuple):
+    """Chains before their first step.
+
+    Attributes:
+        given: The states at the user's own starts.
+        report: What is wrong with those.
+        states: Where the chains do start.
+        gradients: What each chain's start cost.
+    """
+
+    given: Point
+    report: StartReport
+    states: Point
+    tuner: Tuner
+    gradients: int
+
+
+def launch(
+    seed: Array,
+    kernel: Kernel,
+    target: Target,
+    positions: PyTree,
+    *,
+    tune: bool,
+    exact: bool,
+    traced: bool,
+) -> Launch:
+    """Check the starts; with `tune`, let the kernel's tuner move them unless they are `exact`."""
+    options = () if traced else xla_cpu.setup_options(target.function)
+    given, report = call(start_chains, kernel, target, positions, options=options)
+    report = report if is_traced(report) else jax.tree.map(np.asarray, report)
+    if tune and not exact:
+        # A missing gradient at one point does not matter if no chain has to start there.
+        report = report.replace(bad_gradients=report.bad_gradients & False)
+    if not traced and not report.valid:
+        raise SamplingError(str(start_problems(report, leaf_names(positions))[0]))
+
+    gradients = int(given.gradient is not None)
+    if not tune:
+        return Launch(given, report, given, Tuner(kernel), gradients)
+    begin: Any = _begin_exact if exact else _begin_near
+    tuner, positions = call(begin, kernel.tuner(), seed, target, given, options=options)
+    states = call(start_chains, kernel, target, positions, options=options)[0]
+    return Launch(given, report, states, tuner, 2 * gradients)
+
+
+def _begin_near(tuner: Tuner, seed: Array, target: Target, states: Point) -> tuple[Tuner, PyTree]:
+    return tuner.begin(seed, target, states, exact=False)
+
+
+def _begin_exact(tuner: Tuner, seed: Array, target: Target, states: Point) -> tuple[Tuner, PyTree]:
+    return tuner.begin(seed, target, states, exact=True)
