@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import beta, cauchy, expon, gamma, norm
 
+from jaxmc import diagnostics
 from jaxmc.constraints import interval, ordered, positive, simplex
 
 
@@ -163,6 +164,16 @@ def reference_draws(model, draws):
     return found
 
 
+def errors(model, draws):
+    """The worst error of a mean in combined MCSEs, the worst relative error of an sd, and R-hat."""
+    rows = []
+    for name, x in reference_draws(model, draws).items():
+        truth = model.reference[name]
+        miss = abs(x.mean() - truth["mean"]) / np.hypot(diagnostics.mcse(x), truth["mcse_mean"])
+        rows.append((miss, abs(x.std() / truth["sd"] - 1), diagnostics.rhat(x)))
+    return np.max(rows, axis=0)
+
+
 def _gaussian(size, rotate):
     """Variances spread evenly in the logarithm over four decades."""
     precision = np.logspace(-2, 2, size)
@@ -212,7 +223,6 @@ def _volatility_walk(length=2500):
 LARGE = {
     "gaussian_1000": lambda: _gaussian(1000, rotate=False),
     "rotated_gaussian_1000": lambda: _gaussian(1000, rotate=True),
-    "walk500": lambda: _volatility_walk(500),
     "volatility_2503": _volatility,
     "volatility_walk_2502": _volatility_walk,
 }

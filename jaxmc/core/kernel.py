@@ -52,7 +52,7 @@ class _KeyedKernel(Kernel):
     kernel: Kernel
 
     def noise_shape(self, state: Point) -> NoiseShape:
-        return NoiseShape(key=True)
+        return NoiseShape(words=2)
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         result: Any = self.kernel.step(noise.key, target, state)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.extend.core import JaxprEqn
 
 from jaxmc.core.arrays import Array
 
@@ -41,3 +42,13 @@ def _set_row_batched(size: int, batched: list[bool], *args: Any) -> tuple[Array,
     if batched[1]:
         return jax.vmap(set_row.fun)(rows, index, row), True
     return set_row(rows, args[1], row), True
+
+
+def lockstep_function(equation: JaxprEqn) -> Any:
+    """The function of this module that a traced equation calls, if any."""
+    if equation.primitive.name != "custom_vmap_call":
+        return None
+    rule = equation.params["rule"]
+    return {_any_chain_batched: any_chain, _set_row_batched: set_row}.get(
+        getattr(rule, "rule", None)
+    )

@@ -82,15 +82,21 @@ def has_users_code(tree: PyTree) -> bool:
 
 
 def compiled(
-    function: Callable[..., Any], *like: PyTree, options: Options = ()
+    function: Callable[..., Any], *like: PyTree, options: Options | Callable[[Jaxpr], Options] = ()
 ) -> Callable[..., Any]:
-    """One of jaxmc's own functions under `jit`, for arguments like these, in one run."""
+    """One of jaxmc's own functions under `jit`, for arguments like these, in one run.
+
+    `options` are for the compiler, and may depend on the traced program.
+    """
     if not has_users_code(like):
-        return _jit(function, options)
+        if not callable(options):
+            return _jit(function, options)
+        plain = _jit(function, ())  # keeps the trace, for the outer jit and for later runs
+        return _jit(plain, options(plain.trace(*like).jaxpr.jaxpr))
     program = trace(function, *like)
     # Structures that mention users' functions stay out of the cache key.
     flat = program.replace(output=jax.tree.structure([0] * program.output.num_leaves))
-    run = _jit(Program.__call__, options)
+    run = _jit(Program.__call__, options(program.code.jaxpr) if callable(options) else options)
     return lambda *args: program.output.unflatten(run(flat, jax.tree.leaves(args)))
 
 

@@ -66,12 +66,12 @@ class NoiseShape(NamedTuple):
 
     normals: int = 0
     uniforms: int = 0
-    key: bool = False
+    words: int = 0
     dtype: Any = jnp.float32
 
     @property
     def size(self) -> int:
-        return self.normals + self.uniforms + 2 * self.key
+        return self.normals + self.uniforms + self.words
 
 
 class Noise(Struct):
@@ -80,17 +80,17 @@ class Noise(Struct):
     Attributes:
         normal: Standard normals, `[normals]`.
         uniform: Uniforms on (0, 1), `[uniforms]`.
-        seed: Two words for a step that cannot say in advance what it will draw.
+        words: Random `uint32`s, `[words]`, to seed what a step cannot foresee that it will draw.
     """
 
     normal: Array
     uniform: Array
-    seed: Array
+    words: Array
 
     @property
     def key(self) -> Array:
-        """A key for `jax.random`."""
-        return jax.random.wrap_key_data(self.seed, impl="threefry2x32")
+        """A key for `jax.random`, made of the first two words."""
+        return jax.random.wrap_key_data(self.words[:2], impl="threefry2x32")
 
 
 def draw_noise(seed: Array, step: Array, chain: Array, shape: NoiseShape, axis: int) -> Noise:
@@ -118,7 +118,7 @@ def draw_noise(seed: Array, step: Array, chain: Array, shape: NoiseShape, axis: 
     return Noise(
         normal=part(0, shape.normals, lambda *w: 2**0.5 * lax.erf_inv(2 * uniform(*w) - 1)),
         uniform=part(shape.normals, shape.uniforms, uniform),
-        seed=part(shape.normals + shape.uniforms, 2 * shape.key, lambda word, _: word),
+        words=part(shape.normals + shape.uniforms, shape.words, lambda word, _: word),
     )
 
 

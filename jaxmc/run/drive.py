@@ -1,5 +1,6 @@
 """Taking the compiled loop through a whole run: from the host, or inside a trace."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +17,8 @@ from jaxmc.core.program import call, compiled
 from jaxmc.core.target import Point
 from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.run import xla_cpu
-from jaxmc.run.advance import Chunk, Counts, Job, advance, chains_first
+from jaxmc.run.advance import Chunk, Counts, advance
+from jaxmc.run.batch import Job, chains_first
 from jaxmc.run.evidence import Evidence, find_unbounded, has_run_away
 from jaxmc.run.launch import Launch
 from jaxmc.run.problems import fatal_problems
@@ -97,6 +99,10 @@ def run_from_host(
     return Outcome(draws, info, loop.tuner, loop.states, evidence, Counts(*loop.counts).gradients)
 
 
+def _nothing() -> None:
+    pass
+
+
 class _HostLoop:
     """Holds a run's state between calls of the compiled loop.
 
@@ -106,7 +112,7 @@ class _HostLoop:
     def __init__(self, job: Job, tuner: Tuner, states: Point, report: Callable[[int], Any]) -> None:
         self.tuner, self.states = tuner, states
         self.counts = np.zeros((len(Counts._fields), len(states.log_density)), np.int64)
-        self._job, self._report = job.replace(marked=xla_cpu.needs_marking()), report
+        self._job, self._report = job.replace(may_mark=xla_cpu.needs_marking()), report
         self._step, self._chunk_steps = 0, _FIRST_CHUNK_STEPS
         self._advance: Callable[..., Chunk] | None = None
 
@@ -125,27 +131,36 @@ class _HostLoop:
 
     def sample(self, draws: int, thin: int) -> PyTree:
         """Run with the kernel frozen, and gather the rows in host memory."""
-        stored, origin = None, self._step
+        stored, origin = [], self._step
+
+        def store(rows: PyTree, first: int, count: int) -> None:
+            if not stored:
+                stored.append(
+                    jax.tree.map(lambda x: np.empty((draws, *x.shape[1:]), x.dtype), rows)
+                )
+            for into, new in zip(jax.tree.leaves(stored), jax.tree.leaves(rows), strict=True):
+                into[first : first + count] = np.asarray(new)[:count]
+
+        store_last: Callable[[], None] = _nothing
         while (done := self._step - origin) < draws * thin:
             # A chunk may end within a row. The next one then starts with that row, and rewrites it.
             row, within = divmod(done, thin)
             steps = min(self._chunk_steps, min(self._job.capacity, draws - row) * thin - within)
             window = Window(self._step - within, self._step + steps, thin, Stage.SAMPLE)
-            rows = self._run(window, steps)
-            if stored is None:
-                stored = jax.tree.map(lambda x: np.empty((draws, *x.shape[1:]), x.dtype), rows)
-            for into, new in zip(jax.tree.leaves(stored), jax.tree.leaves(rows), strict=True):
-                into[row : row + window.rows] = np.asarray(new)[: window.rows]
+            rows = self._run(window, steps, meanwhile=store_last)
+            store_last = functools.partial(store, rows, row, window.rows)
             self._report(steps)
-        return stored
+        store_last()
+        return stored[0]
 
-    def _run(self, window: Window, steps: int) -> PyTree:
+    def _run(self, window: Window, steps: int, meanwhile: Callable[[], None] = _nothing) -> PyTree:
         span = (_typed(window), np.int32(self._step), np.int32(self._step + steps))
         args = (self._job, self.tuner, self.states, *span)
         is_first, began = self._advance is None, time.perf_counter()
         if self._advance is None:
-            self._advance = compiled(advance, *args, options=xla_cpu.loop_options(self._job.marked))
+            self._advance = compiled(advance, *args, options=xla_cpu.loop_options)
         self.tuner, self.states, counts, rows = self._advance(*args)
+        meanwhile()
         self.counts += np.asarray(counts)  # waits for the device
         affordable = int(steps * _CHUNK_SECONDS / max(time.perf_counter() - began, 1e-6))
         self._chunk_steps = max(affordable, _FIRST_CHUNK_STEPS if is_first else 1)

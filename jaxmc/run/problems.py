@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxmc.diagnostics.overview import mixing
 from jaxmc.core.arrays import PyTree
+from jaxmc.diagnostics.overview import mixing
 from jaxmc.run.entries import entry_names, flat_entries
 from jaxmc.run.evidence import Evidence, StartReport
 
@@ -193,7 +193,10 @@ def _draw_problems(evidence: Evidence, draws: PyTree) -> Iterator[Problem]:
     free = [np.ones(leaf[0, 0].size, bool) for leaf in leaves]
     for mask, fixed in zip(free, evidence.fixed, strict=False):
         mask[list(fixed)] = False
-    low, high = (flat_entries([pick(x, (0, 1)) for x in leaves]) for pick in (np.min, np.max))
+    low, high = judged.min((0, 1)), judged.max((0, 1))
+    if (low == high).any() or not all(np.isfinite(leaf).all() for leaf in leaves):
+        # Only now is the slow pass over every draw of every entry needed.
+        low, high = (flat_entries([pick(x, (0, 1)) for x in leaves]) for pick in (np.min, np.max))
     broken = ~(np.isfinite(low) & np.isfinite(high))
     stuck = np.concatenate(free) & ~broken & (low == high)
 

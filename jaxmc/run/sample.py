@@ -15,7 +15,8 @@ from jaxmc.core.random import seed_words
 from jaxmc.core.target import TargetLike
 from jaxmc.kernels.gradient.nuts import NUTS
 from jaxmc.run import derivatives, inputs
-from jaxmc.run.advance import Counts, Job
+from jaxmc.run.advance import Counts
+from jaxmc.run.batch import Job
 from jaxmc.run.drive import run_from_host, run_traced
 from jaxmc.run.evidence import Evidence
 from jaxmc.run.launch import launch
@@ -24,7 +25,8 @@ from jaxmc.run.schedule import plan
 
 _MAX_STEPS = 2**31 - 2**20
 _CHUNK_BYTES = 2**22
-_MAX_CHUNK_ROWS = 1024
+# Rows of a chunk. Two sizes, so that a new number of draws rarely compiles anything.
+_SHORT_CHUNK, _LONG_CHUNK = 1024, 16384
 # The most that `Info` adds to a draw.
 _INFO_BYTES = 48
 
@@ -112,7 +114,8 @@ def sample(
         outcome = run_traced(Job(seed, target, record, draws), start, schedule, evidence)
         outcome = derivatives.undefined(outcome, sources)
     else:
-        job = Job(seed, target, record, max(1, min(_CHUNK_BYTES // row_bytes, _MAX_CHUNK_ROWS)))
+        rows = _SHORT_CHUNK if draws <= _LONG_CHUNK else _LONG_CHUNK
+        job = Job(seed, target, record, max(1, min(_CHUNK_BYTES // row_bytes, rows)))
         outcome = run_from_host(job, start, schedule, evidence, progress)
 
     valid = outcome.evidence.valid

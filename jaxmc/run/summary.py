@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from jaxmc import diagnostics
-from jaxmc.diagnostics.overview import mixing
 from jaxmc.core.arrays import PyTree
+from jaxmc.diagnostics.overview import mixing
 from jaxmc.run.entries import entry_names, flat_entries
 from jaxmc.run.problems import Problem
 

@@ -10,44 +10,42 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr
 
-from jaxmc.core.program import Options, Program, equations
-import os
+from jaxmc.core.program import Options, Program, equations, trace
+from jaxmc.run.chains_last import ALONG_AXES, ELEMENTWISE
 
-_MAX_ELEMENTS = int(os.environ.get("MAXEL", 20000))
+# Past this much arithmetic in one operation, XLA's own kernels and threads are faster.
+_MAX_ELEMENTS, _MAX_PRODUCTS = 3000, 16384
 # Below this many operations on numbers, the search for starts takes far less time to run
 # unoptimised than to optimise.
 _TINY_WORK = 1000
-_SUPPORTED = frozenset(
+# One function cannot call XLA's kernel library, nor hold the newer emitters' scatter.
+_OLDER_EMITTERS = (
+    ("xla_cpu_experimental_ynn_fusion_type", ""),
+    ("xla_cpu_use_fusion_emitters", False),
+)
+_ARITHMETIC = ELEMENTWISE | {name for name in ALONG_AXES if name.startswith("reduce")}
+_OTHER_SUPPORTED = ALONG_AXES | frozenset(
     """
-    abs add add_any and argmax argmin atan atan2 atanh asinh bitcast_convert_type broadcast_in_dim
-    ceil clamp closed_call clz concatenate cond convert_element_type copy cos cosh cumsum
-    custom_jvp_call custom_vjp_call custom_vmap_call digamma div dot_general dynamic_slice
-    dynamic_update_slice eq erf erf_inv erfc exp exp2 expm1 floor gather ge gt integer_pow iota
-    is_finite jit le le_to lgamma log log1p logistic lt lt_to max min mul ne neg not one_minus_square
-    optimization_barrier or pad pow random_bits random_fold_in random_split random_unwrap
-    random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev
-    round rsqrt scan scatter scatter-add select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh
-    slice split sqrt square squeeze stack stop_gradient sub tan tanh transpose unstack while xor
+    bitcast_convert_type broadcast_in_dim closed_call cond custom_jvp_call custom_vmap_call
+    dynamic_slice dynamic_update_slice gather iota jit pad random_bits random_fold_in random_split
+    random_unwrap random_wrap reshape scan scatter scatter-add slice transpose while
     """.split()  # noqa: SIM905
 )
 
 
 def needs_marking() -> bool:
     """Whether this is the one release on which loops are marked by hand."""
-    return (
-        jax.default_backend() == "cpu"
-        and jax.__version_info__[:2] == (0, 10)
-        and not os.environ.get("NOFUSE")
-    )
+    return jax.default_backend() == "cpu" and jax.__version_info__[:2] == (0, 10)
 
 
-def loop_options(marked: bool) -> Options:
-    """One function cannot call XLA's kernel library, nor hold the newer emitters' scatter."""
-    if not marked:
-        return ()
-    return (("xla_cpu_experimental_ynn_fusion_type", ""), ("xla_cpu_use_fusion_emitters", False))
+def loop_options(program: Jaxpr) -> Options:
+    """The compiler options for a program that may end in `as_one_function`."""
+    is_marked = any(step.primitive.name == "xla_metadata_value" for step in program.eqns)
+    return _OLDER_EMITTERS if is_marked else ()
 
 
 def setup_options(density: Any) -> Options:
@@ -58,26 +56,51 @@ def setup_options(density: Any) -> Options:
     loops = any(step.primitive.name in ("scan", "while") for step in steps)
     if loops or sum(map(_elements, steps)) > _TINY_WORK:
         return ()
-    return (("xla_backend_optimization_level", 0), *loop_options(needs_marking()))
+    return (("xla_backend_optimization_level", 0), *(_OLDER_EMITTERS if needs_marking() else ()))
+
+
+def tile(chains: int) -> int:
+    """How many chains to step at a time: few enough that their arrays stay in the fastest cache."""
+    if jax.default_backend() != "cpu":
+        return chains
+    return next((size for size in range(64, 31, -1) if chains % size == 0), chains)
 
 
 def fits_one_function(*programs: Any) -> bool:
     """Whether these traced programs are all supported, and small enough to gain."""
-    return all(
-        step.primitive.name in _SUPPORTED and _elements(step) <= _MAX_ELEMENTS
-        for program in programs
-        for step in equations(program.jaxpr)
-    )
+
+    def fits(step: Any) -> bool:
+        name = step.primitive.name
+        if name == "dot_general":
+            (summed, _), _ = step.params["dimension_numbers"]
+            terms = math.prod(step.invars[0].aval.shape[axis] for axis in summed)
+            return terms * step.outvars[0].aval.size <= _MAX_PRODUCTS
+        return _elements(step) <= _MAX_ELEMENTS if name in _ARITHMETIC else name in _OTHER_SUPPORTED
+
+    return all(fits(step) for program in programs for step in equations(program.jaxpr))
 
 
 def as_one_function(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as a call that is marked to be compiled whole."""
 
     def marked(*args: Any) -> Any:
-        leaves, treedef = jax.tree.flatten(jax.jit(function)(*args))
-        # Marking a result marks the call that made it. The last leaf is never a mere input.
-        leaves[-1] = set_xla_metadata(leaves[-1], xla_cpu_small_call="true", inlineable="false")
-        return treedef.unflatten(leaves)
+        program = trace(function, *args)
+        inputs, treedef = jax.tree.flatten((program, args))
+
+        @jax.jit
+        def whole(filled: dict[int, Any]) -> Any:
+            program, args = treedef.unflatten(
+                filled[i] if i in filled else jnp.zeros(x.shape, x.dtype)
+                for i, x in enumerate(inputs)
+            )
+            # XLA aborts the process if it has optimised away every use of an input of such a
+            # call. Returning a number from each input rules that out.
+            return program(*args), [x.reshape(1, -1)[:, :1] for x in filled.values()]
+
+        outputs, uses = whole({i: jnp.asarray(x) for i, x in enumerate(inputs) if jnp.size(x)})
+        # Marking one result marks the call that made it; the barrier keeps the rest alive.
+        uses[0] = set_xla_metadata(uses[0], xla_cpu_small_call="true", inlineable="false")
+        return jax.lax.optimization_barrier((outputs, uses))[0]
 
     return marked
 

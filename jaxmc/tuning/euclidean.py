@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import AnyArray, Array, PyTree, full_precision, is_traced, namespace
+from jaxmc.core.arrays import Array, PyTree, full_precision, is_traced, namespace
 from jaxmc.core.info import Fault, Info
 from jaxmc.core.program import call
 from jaxmc.core.struct import static

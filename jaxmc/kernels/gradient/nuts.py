@@ -7,6 +7,7 @@ carries of a binary counter, makes every U-turn check of the recursive algorithm
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -38,6 +39,7 @@ class _Span(NamedTuple):
 
 class _Trajectory(NamedTuple):
     count: Array  # points made, the same in all chains of a batch
+    words: tuple[Array, Array]  # drawn a tick ahead, or XLA would draw them again for each use
     growing: Array
     edge: Phase  # the end that moves, always forwards: turning round negates the momenta
     far: Phase
@@ -104,7 +106,7 @@ class NUTS(HamiltonianKernel):
         )
 
     def noise_shape(self, state: Point) -> NoiseShape:
-        return super().noise_shape(state)._replace(uniforms=0, key=True)
+        return super().noise_shape(state)._replace(uniforms=0, words=4)
 
     def with_length(self, unset: frozenset[str], rough: Array, mixing: Mixing | None) -> Self:
         xp = namespace(self, rough)
@@ -129,6 +131,7 @@ class NUTS(HamiltonianKernel):
         zero = jnp.zeros_like(draw[1])
         return _Trajectory(
             count=jnp.int32(1),
+            words=(noise.words[2], noise.words[3]),
             growing=jnp.bool_(True),
             edge=phase,
             far=phase,
@@ -149,7 +152,7 @@ class NUTS(HamiltonianKernel):
         """Add one point. A chain that has stopped runs along, with its outputs untouched."""
         n, growing = path.count, path.growing
         opens, doubled = (n & (n - 1)) == 0, (n & (n + 1)) == 0
-        words = lax.optimization_barrier(threefry(noise.seed, n.astype(jnp.uint32), jnp.uint32(0)))
+        words = path.words
         within, between = (unit_interval(w, w << 31, start_energy.dtype) for w in words)
 
         edge, point = dynamics.leapfrog(path.edge, jnp.where(growing, self.step_size, 0))
@@ -173,6 +176,7 @@ class NUTS(HamiltonianKernel):
         edge, far = select(turn_round, (_reversed(path.far), _reversed(edge)), (edge, path.far))
         return _Trajectory(
             count=n + 1,
+            words=threefry(noise.words, n.astype(jnp.uint32), jnp.uint32(0)),
             growing=sound & ~turned,
             edge=edge,
             far=far,
@@ -210,15 +214,11 @@ def _merge(
             _Span(left.first, right.first, left.total + right.first),
             _Span(left.last, right.last, left.last + right.total),
         )
-        progress = jnp.stack(
-            [s.total * end for s in (whole, *overlaps) for end in (s.first, s.last)]
-        )
-        return (
-            level + 1,
-            whole,
-            turned_inside | turned,
-            ~(progress.sum(1) > 0).all() & ((2 << level) >= least),
-        )
+        ahead = [
+            jnp.sum(s.total * end) > 0 for s in (whole, *overlaps) for end in (s.first, s.last)
+        ]
+        turns = ~functools.reduce(jnp.logical_and, ahead) & ((2 << level) >= least)
+        return level + 1, whole, turned_inside | turned, turns
 
     no = jnp.bool_(False)
     start = (jnp.int32(0), _Span(momentum, momentum, momentum), no, no)

@@ -46,7 +46,7 @@ class _ProposalKernel(Kernel):
         return jax.tree.map(conform_leaf, position, real, proposed)
 
     def noise_shape(self, state: Point) -> NoiseShape:
-        return NoiseShape(uniforms=1, key=True, dtype=state.log_density.dtype)
+        return NoiseShape(uniforms=1, words=2, dtype=state.log_density.dtype)
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         x = state.position

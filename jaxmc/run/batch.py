@@ -1,0 +1,98 @@
+"""One chain's kernel, applied to all chains."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.arrays import Array, PyTree, namespace
+from jaxmc.core.info import Info
+from jaxmc.core.kernel import Kernel, noise_driven
+from jaxmc.core.random import Noise, draw_noise
+from jaxmc.core.struct import Struct, static
+from jaxmc.core.target import Point, Target
+from jaxmc.run import xla_cpu
+from jaxmc.run.chains_last import vmap_last
+
+# Random numbers are drawn for as many steps at once as give about this many.
+_NOISE_BLOCK = 8192
+_MAX_BLOCK_STEPS = 64
+
+
+class Job(Struct):
+    """What stays fixed during a run.
+
+    Attributes:
+        record: The function of the position to store, or `None` for the position itself.
+        capacity: The most rows that one call of the loop can return.
+        may_mark: Whether a small loop may be marked to compile as one function; see `xla_cpu`.
+    """
+
+    seed: Array
+    target: Target
+    record: Callable[[PyTree], PyTree] | None
+    capacity: int = static()
+    may_mark: bool = static(False)
+
+
+class Batch:
+    """The traced parts of a job's loop. They keep the chains on `axis`, the first or the last.
+
+    Attributes:
+        block: The number of steps that `noise` serves.
+        row: The shapes of one draw of all chains, and of its `Info`.
+        is_small: Whether the loop gains from being compiled as one function.
+    """
+
+    def __init__(self, job: Job, kernel: Kernel, states: Point) -> None:
+        self._job, self.chains, self.axis = job, len(states.log_density), _chain_axis(states)
+        self._shape = noise_driven(kernel).noise_shape(jax.tree.map(lambda x: x[0], states))
+        self.block = max(
+            1, min(_NOISE_BLOCK // (self.chains * self._shape.size or 1), _MAX_BLOCK_STEPS)
+        )
+        # Under jit, each is traced once although the shapes are needed before the loop is built.
+        self.noise, self.move, self.keep = map(jax.jit, (self._noise, self._move, self._keep))
+
+        states = self.inward(states)
+        noise = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], self.noise(jnp.int32(0))))
+        move, keep = self.move.trace(kernel, noise, states), self.keep.trace(states)
+        self.row = (keep.out_info, move.out_info[1])
+        self.is_small = xla_cpu.fits_one_function(move.jaxpr, keep.jaxpr)
+
+    def inward(self, tree: PyTree) -> PyTree:
+        """From chains on the first axis to chains on `axis`."""
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, self.axis), tree)
+
+    def outward(self, tree: PyTree) -> PyTree:
+        """The inverse of `inward`."""
+        return jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, 0), tree)
+
+    def _noise(self, first: Array) -> Noise:
+        steps = first.astype(jnp.uint32) + jnp.arange(self.block, dtype=jnp.uint32)[:, None]
+        chains = jnp.arange(self.chains, dtype=jnp.uint32)
+        return draw_noise(self._job.seed, steps, chains, self._shape, 2 if self.axis == 0 else 1)
+
+    def _move(self, kernel: Kernel, noise: Noise, states: Point) -> tuple[Point, Info]:
+        def one_chain(kernel: Any, noise: Noise, state: Point) -> tuple[Point, Info]:
+            return noise_driven(kernel).move(noise, self._job.target, state)
+
+        if self.axis == 0:
+            return jax.vmap(one_chain, (None, 0, 0))(kernel, noise, states)
+        return vmap_last(one_chain, kernel, noise, states, tile=xla_cpu.tile(self.chains))
+
+    def _keep(self, states: Point) -> PyTree:
+        return jax.vmap(self._job.record or (lambda x: x), self.axis, self.axis)(states.position)
+
+
+def chains_first(rows: PyTree, states: Point) -> PyTree:
+    """Stacked rows of a `Batch` of these states, viewed as `[chain, row, ...]`."""
+    source = _chain_axis(states) or 1
+    return jax.tree.map(lambda x: namespace(x).moveaxis(x, source, 0), rows)
+
+
+def _chain_axis(states: Point) -> int:
+    """Last, if the chains fill a vector register and each of them is small."""
+    chains = len(states.log_density)
+    size = sum(x.size for x in jax.tree.leaves(states.position)) // chains
+    return -1 if chains >= 8 and size <= 128 else 0
