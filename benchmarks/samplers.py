@@ -47,20 +47,17 @@ def numpyro_chain(logdensity, key, start):
 def _blackjax_chain(adaptation, logdensity, key, start):
     import blackjax
 
-    def only_steps(state, info, adaptation_state):
-        return info.num_integration_steps
-
     warmup_key, sample_key = jax.random.split(key)
-    warmup = getattr(blackjax, adaptation)(blackjax.nuts, logdensity, adaptation_info_fn=only_steps)
-    (state, settings), warmup_steps = warmup.run(warmup_key, start, WARMUP)
+    warmup = getattr(blackjax, adaptation)(blackjax.nuts, logdensity)
+    (state, settings), _ = warmup.run(warmup_key, start, WARMUP)
     kernel = blackjax.nuts(logdensity, **settings)
 
     def step(state, key):
-        state, info = kernel.step(key, state)
-        return state, (state.position, info.num_integration_steps)
+        state = kernel.step(key, state)[0]
+        return state, state.position
 
-    draws, steps = jax.lax.scan(step, state, jax.random.split(sample_key, DRAWS))[1]
-    return draws, warmup_steps.sum() + steps.sum()
+    # Gradients are compared with NumPyro's alone, so they are not counted here.
+    return jax.lax.scan(step, state, jax.random.split(sample_key, DRAWS))[1], np.nan
 
 
 def blackjax_chain(*args):
@@ -92,6 +89,6 @@ def peer(chain, model, parallel):
         starts = np.random.default_rng(seed).uniform(-2, 2, (CHAINS, size))
         keys = jax.random.split(jax.random.PRNGKey(seed), CHAINS)
         draws, gradients = jax.device_get(chains(keys, starts, model.data))
-        return draws, int(gradients.sum())
+        return draws, gradients.sum()
 
     return run

@@ -138,7 +138,9 @@ class _Ordered(Constraint):
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
         logs = jnp.where(self._is_gap(free), free, 0)
-        return jnp.cumsum(jnp.where(self._is_gap(free), jnp.exp(logs), free), -1), logs.sum()
+        terms = jnp.where(self._is_gap(free), jnp.exp(logs), free)
+        gaps = _clear_of(4 * jax.lax.stop_gradient(jnp.cumsum(terms, -1)), terms)
+        return jnp.cumsum(jnp.where(self._is_gap(free), gaps, free), -1), logs.sum()
 
     def unconstrain(self, value: Array) -> Array:
         gaps = jnp.diff(value, prepend=0)
@@ -183,7 +185,8 @@ class _CholeskyCorrelation(_CholeskyCovariance):
         angles = _fill_below_diagonal(free, size)
         log_shrink = math.log(2) - jnp.logaddexp(angles, -angles)
         log_left = jnp.cumsum(log_shrink, -1) - log_shrink
-        value = (jnp.tanh(angles) + np.eye(size, dtype=free.dtype)) * jnp.exp(log_left)
+        left = jnp.maximum(jnp.exp(log_left), jnp.finfo(free.dtype).tiny)
+        value = (jnp.tanh(angles) + np.eye(size, dtype=free.dtype)) * left
         return value.at[..., 0, 0].set(1), jnp.tril(2 * log_shrink + log_left, -1).sum()
 
     def unconstrain(self, value: Array) -> Array:

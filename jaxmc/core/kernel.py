@@ -21,6 +21,12 @@ class Kernel(Struct):
     `move` instead.
     """
 
+    def __post_init__(self) -> None:
+        self.validate()
+
+    def validate(self) -> None:
+        """Raise `ValueError` for a bad setting. It runs on construction, and again in `sample`."""
+
     def init(self, target: TargetLike, position: PyTree) -> Point:
         """The state of a chain that stands at `position`."""
         return as_target(target).evaluate(self.conform(position))

@@ -4,6 +4,7 @@
 """
 
 import chex
+import numpy as np
 
 from jaxmc.core.arrays import AnyArray, Array, matmul, namespace
 from jaxmc.core.struct import Struct
@@ -23,6 +24,10 @@ class Metric(Struct):
     def whiten(self, steps: AnyArray) -> AnyArray:
         """The inverse of `push`, for each row of `[n, d]`."""
         raise NotImplementedError
+
+    def is_invertible(self) -> bool:
+        """Untraced only. Under a singular metric, chains would never leave a subspace."""
+        return True
 
     def check(self, size: int) -> None:
         """Raise `AssertionError` unless the shapes suit `size` coordinates."""
@@ -46,6 +51,9 @@ class DiagonalMetric(Metric):
     def whiten(self, steps: AnyArray) -> AnyArray:
         return steps / self.scale
 
+    def is_invertible(self) -> bool:
+        return _is_positive(self.scale)
+
     def check(self, size: int) -> None:
         chex.assert_shape(self.scale, (size,))
 
@@ -67,6 +75,9 @@ class DenseMetric(Metric):
 
     def whiten(self, steps: AnyArray) -> AnyArray:
         return namespace(self, steps).linalg.solve(self.factor, steps.T).T
+
+    def is_invertible(self) -> bool:
+        return bool(np.isfinite(self.factor).all() and np.linalg.slogdet(self.factor).sign)
 
     def check(self, size: int) -> None:
         chex.assert_shape(self.factor, (size, size))
@@ -95,6 +106,13 @@ class LowRankMetric(Metric):
         scaled = steps / self.scale
         return scaled + (scaled @ self.directions.T * (1 / self.stretch - 1)) @ self.directions
 
+    def is_invertible(self) -> bool:
+        return (
+            _is_positive(self.scale)
+            and _is_positive(self.stretch)
+            and bool(np.isfinite(self.directions).all())
+        )
+
     def check(self, size: int) -> None:
         chex.assert_shape(self.scale, (size,))
         chex.assert_shape(self.directions, (*self.stretch.shape, size))
@@ -103,3 +121,7 @@ class LowRankMetric(Metric):
         return vector + matmul(
             (self.stretch - 1) * matmul(self.directions, vector), self.directions
         )
+
+
+def _is_positive(x: Array) -> bool:
+    return bool(np.all(np.isfinite(x) & (np.asarray(x) > 0)))

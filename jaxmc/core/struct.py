@@ -54,5 +54,10 @@ class Struct:
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+        """A copy with some fields changed. Like JAX's own copies, it skips `__post_init__`."""
+        fields = [field.name for field in dataclasses.fields(self)]  # type: ignore[arg-type]
+        if unknown := changes.keys() - fields:
+            raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}.")
+        copy = object.__new__(type(self))
+        copy.__dict__.update({name: self.__dict__[name] for name in fields}, **changes)
+        return copy

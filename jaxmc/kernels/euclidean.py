@@ -38,7 +38,7 @@ class EuclideanKernel(Kernel):
 
     uses_gradient: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def validate(self) -> None:
         require(
             "step_size", self.step_size, "positive and finite", lambda x: (x > 0) & (x < np.inf)
         )
@@ -51,6 +51,12 @@ class EuclideanKernel(Kernel):
                 f"metric must be a Metric, such as DiagonalMetric(scale), or one of "
                 f"{', '.join(map(repr, FORMS))}; got {self.metric!r}."
             )
+        if (
+            isinstance(self.metric, Metric)
+            and not is_traced(self.metric)
+            and not self.metric.is_invertible()
+        ):
+            raise ValueError("metric must be finite and invertible, with positive scales.")
 
     def transition(self, noise: Noise, target: Unconstrained, state: Point) -> tuple[Point, Info]:
         """One transition in the coordinates. Every setting has a value."""

@@ -81,6 +81,9 @@ def sample(
     kernel = NUTS() if kernel is None else kernel
     if not isinstance(kernel, Kernel):
         raise ValueError(f"kernel must be a Kernel, such as jaxmc.NUTS(); got {kernel!r}.")
+    kernel.validate()
+    if not (record is None or callable(record)):
+        raise ValueError(f"record must be a function of the position; got {record!r}.")
     if draws * thin + (warmup or 0) > _MAX_STEPS:
         raise ValueError(f"warmup + draws * thin must be at most {_MAX_STEPS:,} steps.")
 

@@ -34,8 +34,8 @@ class HMC(HamiltonianKernel):
     num_steps: Any = None
     jitter: Any = dataclasses.field(default=0.4, kw_only=True)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
+        super().validate()
         require("num_steps", self.num_steps, "a positive integer", is_count)
         require("jitter", self.jitter, "in [0, 1]", lambda x: (x >= 0) & (x <= 1))
 

@@ -72,8 +72,8 @@ class NUTS(HamiltonianKernel):
     min_length: Any = dataclasses.field(default=None, kw_only=True)
     depth_limit: Any = dataclasses.field(default=_MAX_DEPTH, kw_only=True, repr=False)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
+        super().validate()
         require(
             "max_depth",
             self.max_depth,

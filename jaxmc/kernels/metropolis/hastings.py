@@ -21,7 +21,7 @@ from jaxmc.core.target import Point, Target, as_scalar
 class _ProposalKernel(Kernel):
     rule: Rule = dataclasses.field(default=METROPOLIS, kw_only=True)
 
-    def __post_init__(self) -> None:
+    def validate(self) -> None:
         for name, value in vars(self).items():
             if not callable(value) and not (name == "log_q" and value is None):
                 raise ValueError(f"{name} must be callable; got {value!r}.")

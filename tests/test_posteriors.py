@@ -1,0 +1,18 @@
+"""Default settings against posteriordb's reference answers, from an uninformed start."""
+
+import pytest
+
+from benchmarks import models, samplers
+
+
+@pytest.mark.parametrize("name", models.POSTERIORS)
+@pytest.mark.parametrize(
+    "seeds", [[0], pytest.param([1, 2, 3, 4], marks=pytest.mark.slow)], ids=str
+)
+def test_reference_posterior(name, seeds, x64):
+    model = models.posterior(name)
+    if model is None:
+        pytest.skip(models.NO_DATA)
+    for seed in seeds:
+        mean_error, sd_error, rhat = models.errors(model, samplers.jaxmc_default(model)(seed)[0])
+        assert mean_error < 4 and sd_error < 0.1 and rhat < 1.01
