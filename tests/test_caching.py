@@ -84,3 +84,14 @@ def test_a_users_kernel_and_record_read_rebound_globals_too(monkeypatch):
         monkeypatch.setitem(globals(), "DATA", np.full(3, centre))
         result = quietly(0, normal, np.zeros(3), Teleport(), draws=2, record=lambda x: x + DATA)
         np.testing.assert_array_equal(result.draws, 2 * centre)
+
+
+def test_vmap_without_jit_compiles_once_too(compilations):
+    def fit(y):
+        return mc.sample(0, lambda x, y: normal(x - y), 0.0, mc.MALA(), args=(y,))
+
+    jax.vmap(fit)(np.zeros(2))
+    compilations.clear()
+    result = jax.vmap(fit)(np.array([3.0, -3.0]))
+    assert not compilations
+    assert_mean(result, [3, -3])

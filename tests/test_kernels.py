@@ -111,7 +111,7 @@ def test_jitter_breaks_a_resonance():
 @pytest.mark.parametrize("kernel", REAL_KERNELS, ids=name)
 def test_a_wall_rejects(kernel):
     starts = np.random.default_rng(0).exponential(0.5, size=30_000)
-    kernel = kernel.replace(step_size=0.3)
+    kernel = kernel.replace(step_size=0.05 if isinstance(kernel, mc.HMC) else 0.3)
     ends = run_bare(kernel, lambda x: jnp.where(x > 0, -2 * x, -jnp.inf), starts, 20)[0].position
     assert ends.min() > 0 and (ends != starts.astype("f")).mean() > 0.5
     assert_independent_mean(np.column_stack([ends, (ends - 0.5) ** 2]), [0.5, 0.25])

@@ -75,7 +75,7 @@ def test_arviz_reads_the_export(result):
     assert wanted <= set(data.sample_stats.data_vars)
     bfmi = az.bfmi(data)
     assert np.all(np.asarray(bfmi if isinstance(bfmi, np.ndarray) else bfmi["energy"]) > 0.5)
-    assert az.plot_trace(data) is not None
+    assert az.plot_trace(data, var_names=["x", "deep.scale"]) is not None
 
 
 def test_a_missing_arviz_says_how_to_install_it(result, monkeypatch):

@@ -55,7 +55,8 @@ def test_every_kernel_tunes_itself_on_a_skewed_target(kernel, goal):
 
 def test_the_fit_is_exact_for_a_normal_whatever_the_draws():
     covariance = spiked(5, [30, 0.1])
-    draws = np.random.default_rng(1).exponential(0.01, size=(60, 5))
+    skewed_and_narrow = np.random.default_rng(1).exponential([0.05, 0.1, 0.2, 0.3, 0.5], (60, 5))
+    draws = skewed_and_narrow @ np.linalg.cholesky(covariance).T
     history = fit.History(draws, -draws @ np.linalg.inv(covariance), np.ones(60, bool), np.False_)
     fitted = fit.fit_directions(history, fit.fit_scale(history, np.ones(5)))
     assert mismatch(fit.as_dense(fitted), covariance) < 1.01
@@ -115,6 +116,11 @@ def test_starts_do_not_run_down_the_neck_of_a_hierarchical_model():
     for seed in range(3):
         result = mc.sample(seed, centred, start, constraints=constraints)
         assert_mean(result, grid @ weights / weights.sum(), lambda p: p["tau"])
+
+
+def test_a_short_warmup_leaves_trajectories_their_full_length():
+    result = quietly(0, normal, 0.0, mc.NUTS(0.01, metric=mc.DiagonalMetric(np.ones(1))), warmup=5, draws=20)
+    assert result.info.num_gradients.max() > 100
 
 
 def test_a_far_start(x64):

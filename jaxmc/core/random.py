@@ -100,19 +100,13 @@ def draw_noise(seed: Array, step: Array, chain: Array, shape: NoiseShape, axis: 
     numbers of one step go among the batch axes.
     """
     batch = [jnp.expand_dims(x, axis) for x in jnp.broadcast_arrays(*seed, step, chain)]
-    index = lax.broadcasted_iota(jnp.uint32, _resized(batch[0].shape, axis, shape.size), axis)
-    counter = batch[3] * np.uint32(shape.size) + index
-    first, second, steps = (jnp.broadcast_to(x, index.shape).ravel() for x in batch[:3])
-    words = threefry((first, second), steps, counter.ravel())
-    word, extra = lax.optimization_barrier(words if shape.dtype == jnp.float64 else words[:1] * 2)
 
     def part(start: int, count: int, transform: Callable[[Array, Array], Array]) -> Array:
-        pieces = (
-            lax.slice_in_dim(x.reshape(index.shape), start, start + count, axis=axis).ravel()
-            for x in (word, extra)
-        )
-        flat = lax.optimization_barrier(transform(*pieces))
-        return flat.reshape(_resized(index.shape, axis, count))
+        index = lax.broadcasted_iota(jnp.uint32, _resized(batch[0].shape, axis, count), axis)
+        counter = batch[3] * np.uint32(shape.size) + (index + np.uint32(start))
+        *words, steps = (jnp.broadcast_to(x, index.shape).ravel() for x in batch[:3])
+        bits = threefry(words, steps, counter.ravel()) if count else (steps, steps)
+        return lax.optimization_barrier(transform(*bits)).reshape(index.shape)
 
     uniform = functools.partial(unit_interval, dtype=shape.dtype)
     return Noise(

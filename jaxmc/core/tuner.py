@@ -74,6 +74,10 @@ class Tuner(Struct):
         """First settings, and where the chains start: at `states` if `exact`, else near them."""
         return self, states.position
 
+    def entering(self, window: Window) -> Self:
+        """The settings for some steps of this window."""
+        return self
+
     def after_step(self, info: Info) -> Self:
         """Learn from one warm-up step. Only scalars may change."""
         return self

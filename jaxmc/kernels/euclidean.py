@@ -82,12 +82,15 @@ class EuclideanKernel(Kernel):
         """The acceptance rate to aim for, after this share of steps failed."""
         return self.target_acceptance
 
-    def with_length(self, unset: frozenset[str], rough: Array, mixing: Mixing | None) -> Self:
+    def hurried(self, rough: Array) -> Self:
+        """The kernel with cheap steps if `rough`: while the metric is too poor for long ones."""
+        return self
+
+    def with_length(self, unset: frozenset[str], mixing: Mixing | None) -> Self:
         """The kernel with its trajectory length set for the next warm-up window.
 
         Args:
             unset: The settings that may be tuned.
-            rough: Whether the metric is still too poor to be worth long trajectories.
             mixing: How the chains moved in the last window, if there was one.
         """
         return self

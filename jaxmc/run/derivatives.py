@@ -10,21 +10,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, is_traced
 
 
 def undefined(outputs: PyTree, inputs: PyTree) -> PyTree:
     """`outputs` unchanged, with NaN for the derivative of their floats in anything in `inputs`."""
-    zero = sum(_zero_with_nan_slope(x) for x in jax.tree.leaves(inputs) if _is_traced_float(x))
+    traced = [x for x in jax.tree.leaves(inputs) if is_traced(x) and _is_float(x)]
+    if not traced:
+        return outputs
+    zero = sum(map(_zero_with_nan_slope, traced))
 
     def marked(x: Any) -> Any:
-        return jax.lax.stop_gradient(x) + jnp.asarray(zero, x.dtype) if _is_traced_float(x) else x
+        return jax.lax.stop_gradient(x) + jnp.asarray(zero, x.dtype) if _is_float(x) else x
 
     return jax.tree.map(marked, outputs)
 
 
-def _is_traced_float(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating)
+def _is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
 
 
 @jax.custom_jvp

@@ -43,12 +43,20 @@ class Outcome(NamedTuple):
 
 def run_traced(job: Job, start: Launch, schedule: Schedule, evidence: Evidence) -> Outcome:
     """Run all windows, the sampling one too, in one scan."""
+    windows = [_typed(window) for window in (*schedule.warmup, schedule.sampling)]
+    table = jax.tree.map(lambda *column: np.stack(column), *windows)
+    chunk, gradients = call(_scan_windows, job, start.tuner, start.states, table)
+    evidence = evidence.replace(counts=Counts(*chunk.counts), log_density=chunk.states.log_density)
+    if schedule.warmup and start.given.coordinates is not None:
+        evidence = evidence.replace(unbounded=call(find_unbounded, job.target, start.given, chunk.states))
+    draws, info = chains_first(chunk.rows, chunk.states)
+    return Outcome(draws, info, chunk.tuner, chunk.states, evidence, gradients)
 
-    @jax.jit
+
+def _scan_windows(job: Job, tuner: Tuner, states: Point, table: Window) -> tuple[Chunk, Any]:
+    @functools.partial(jax.jit, inline=True)
     def run_window(tuner: Tuner, states: Point, window: Window) -> Chunk:
         chunk = advance(job, tuner, states, window, window.start, window.stop)
-        if not schedule.warmup:
-            return chunk
         tuner = lax.cond(
             window.stage < int(Stage.SETTLE),
             lambda: chunk.tuner.after_window(job.target, chunk.states, window),
@@ -60,17 +68,10 @@ def run_traced(job: Job, start: Launch, schedule: Schedule, evidence: Evidence) 
         chunk = run_window(chunk.tuner, chunk.states, window)
         return chunk, Counts(*chunk.counts).gradients
 
-    windows = [_typed(window) for window in (*schedule.warmup, schedule.sampling)]
-    shapes = run_window.eval_shape(start.tuner, start.states, windows[0])
+    shapes = run_window.eval_shape(tuner, states, jax.tree.map(lambda x: x[0], table))
     blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes[2:])
-    table = jax.tree.map(lambda *column: np.stack(column), *windows)
-    chunk, gradients = lax.scan(scan_step, Chunk(start.tuner, start.states, *blank), table)
-
-    evidence = evidence.replace(counts=Counts(*chunk.counts), log_density=chunk.states.log_density)
-    if schedule.warmup and start.given.coordinates is not None:
-        evidence = evidence.replace(unbounded=find_unbounded(job.target, start.given, chunk.states))
-    draws, info = chains_first(chunk.rows, chunk.states)
-    return Outcome(draws, info, chunk.tuner, chunk.states, evidence, gradients.sum(0))
+    chunk, gradients = lax.scan(scan_step, Chunk(tuner, states, *blank), table)
+    return chunk, gradients.sum(0)
 
 
 def run_from_host(

@@ -71,7 +71,9 @@ def bind_target(target: TargetLike, args: Any, constraints: PyTree, position: Py
         constraints = constraints(*args)
     function = target.function
     checked = detach(lambda x, *args: Target(function, args)(x), position, *args)
-    return jax.device_put(target.replace(function=checked, args=args, constraints=constraints))
+    target = target.replace(function=checked, args=args, constraints=constraints)
+    target.space(position)  # names a faulty constraint before JAX trips over it
+    return jax.device_put(target)
 
 
 def closed_over(kernel: Kernel, target: Target, record: Any, position: PyTree) -> list[Any]:

@@ -85,7 +85,7 @@ class EuclideanTuner(Tuner):
             metric = form.build(unstretched(starts.scale), "step_size" not in self.unset)
             kernel = kernel.replace(metric=metric)
         tuner = self.replace(
-            kernel=kernel.with_length(self.unset, jnp.bool_(True), None),
+            kernel=kernel.with_length(self.unset, None),
             form=form,
             may_change_form=self.kernel.metric is None and form.name == "diagonal",
             search=StepSizeSearch.start(jnp.zeros((), dtype)),
@@ -98,6 +98,10 @@ class EuclideanTuner(Tuner):
             own_gradients=starts.num_gradients,
         )
         return tuner._uniformly_typed(), positions
+
+    def entering(self, window: Window) -> Self:
+        is_extra = self.wants_rows & (window.stage == int(Stage.LAST_FIT))
+        return self.replace(kernel=self.kernel.hurried((window.stage <= int(Stage.LAST_ROUGH)) | is_extra))
 
     def after_step(self, info: Info) -> Self:
         dtype = self.scale.dtype
@@ -196,9 +200,8 @@ class EuclideanTuner(Tuner):
 
         chains = self.draws.shape[1]
         mixing = Mixing(history.draws, history.used, chains, kernel.metric, lengths / steps, window)
-        rough = (window.stage == int(Stage.ROUGH)) | self.wants_rows
         return self.replace(
-            kernel=kernel.with_length(self.unset, rough, mixing),
+            kernel=kernel.with_length(self.unset, mixing),
             search=StepSizeSearch.start(xp.where(restart, 0, 3).astype(dtype)),
             tallies=xp.zeros_like(self.tallies),
         )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.accept import accept_or_reject, guard
-from jaxmc.core.arrays import Array, namespace
+from jaxmc.core.arrays import namespace
 from jaxmc.core.info import Info
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Unconstrained
@@ -69,7 +69,7 @@ class HMC(HamiltonianKernel):
     def steps_per_draw(self, size: int) -> int:
         return 2
 
-    def with_length(self, unset: frozenset[str], rough: Array, mixing: Mixing | None) -> Self:
+    def with_length(self, unset: frozenset[str], mixing: Mixing | None) -> Self:
         if "num_steps" not in unset:
             return self
         if mixing is None:

@@ -108,20 +108,19 @@ class NUTS(HamiltonianKernel):
     def noise_shape(self, state: Point) -> NoiseShape:
         return super().noise_shape(state)._replace(uniforms=0, words=4)
 
-    def with_length(self, unset: frozenset[str], rough: Array, mixing: Mixing | None) -> Self:
-        xp = namespace(self, rough)
-        kernel = self.replace(
-            depth_limit=xp.where(rough, _ROUGH_DEPTH, _MAX_DEPTH).astype(xp.int32)
-        )
+    def hurried(self, rough: Array) -> Self:
+        return self.replace(depth_limit=jnp.where(rough, _ROUGH_DEPTH, _MAX_DEPTH).astype(jnp.int32))
+
+    def with_length(self, unset: frozenset[str], mixing: Mixing | None) -> Self:
         if "min_length" not in unset:
-            return kernel
+            return self
         if mixing is None:
-            return kernel.replace(min_length=xp.zeros_like(self.step_size))
+            return self.replace(min_length=0.0)
         # The bulk of the coordinates decides when a trajectory turns. A slow one then only
         # diffuses, so that 1 - autocorrelation grows as the square of the length.
-        slowest = mixing.autocorrelation
+        xp, slowest = namespace(mixing.draws), mixing.autocorrelation
         longer = mixing.length * xp.sqrt(0.7 / xp.maximum(1 - slowest, 0.175))
-        return kernel.replace(min_length=xp.where(mixing.is_last & (slowest > _SLOW), longer, 0))
+        return self.replace(min_length=xp.where(mixing.is_last & (slowest > _SLOW), longer, 0))
 
     def _begin(self, dynamics: Dynamics, noise: Noise, state: Point) -> _Trajectory:
         # The first direction needs no coin, because the momentum's sign is one.
