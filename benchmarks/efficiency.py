@@ -86,6 +86,6 @@ def large(names):
         model = models.LARGE[name]()
         runs = (samplers.jaxmc_default(model), samplers.peer(samplers.numpyro_chain, model, True))
         ours, theirs = (_measure(model, run, [0])[0] for run in runs)
-        rows.append([name, ours[0], theirs[0], ours[0] / theirs[0], ours[1] / theirs[1]])
-    header = ["Target", "jaxmc", "NumPyro", "Ratio", "Ratio per second, compilation included"]
+        rows.append([name, ours[0], theirs[0], ours[0] / theirs[0]])
+    header = ["Target", "jaxmc", "NumPyro", "Ratio"]
     table("Smallest bulk ESS per 1,000 gradients, in many dimensions", header, rows)

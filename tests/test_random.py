@@ -5,7 +5,7 @@ import pytest
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
-from jaxmc.core.random import NoiseShape, draw_noise, threefry, unit_interval
+from jaxmc.core.random import NoiseShape, _normal_pair, draw_noise, threefry, unit_interval
 from tests.helpers import LIMIT
 
 SEED = jnp.array([123, 456789], jnp.uint32)
@@ -40,6 +40,16 @@ def test_uniforms_exclude_both_ends_symmetrically(dtype, x64):
     words = jnp.array([0, 2**32 - 1], jnp.uint32)
     low, high = unit_interval(words, words, dtype)
     assert 0 < low == 1 - high < 1e-7
+
+
+def test_float32_normals_are_box_muller_to_rounding():
+    first, second = np.random.default_rng(0).integers(2**32, size=(2, 10_000), dtype="uint32")
+    radius, turn = (((word >> 9) + 0.5) / 2**23 for word in (first, second))
+    exact = np.sqrt(-2 * np.log(radius)) * np.array(
+        [np.sin(turn * np.pi / 2), np.cos(turn * np.pi / 2)]
+    )
+    pairs = np.asarray(_normal_pair(jnp.asarray(first), jnp.asarray(second)))
+    np.testing.assert_allclose(np.abs([pairs.real, pairs.imag]), exact, rtol=2e-6)
 
 
 def test_noise_depends_on_step_and_chain_alone():

@@ -119,7 +119,9 @@ def test_starts_do_not_run_down_the_neck_of_a_hierarchical_model():
 
 
 def test_a_short_warmup_leaves_trajectories_their_full_length():
-    result = quietly(0, normal, 0.0, mc.NUTS(0.01, metric=mc.DiagonalMetric(np.ones(1))), warmup=5, draws=20)
+    result = quietly(
+        0, normal, 0.0, mc.NUTS(0.01, metric=mc.DiagonalMetric(np.ones(1))), warmup=5, draws=20
+    )
     assert result.info.num_gradients.max() > 100
 
 

@@ -6,6 +6,7 @@ kernel states how much noise a step needs, and is handed noise made that way for
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,11 @@ from jaxmc.core.struct import Struct
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 # A counter that `jax.random.split` and `fold_in` never use, so our bits are never their keys.
 _OWN_STREAM = np.uint32(0x9E3779B9)
+# sin(pi t / 2) / t in powers of t ** 2, highest first: exact in float32 on [0, 1], and unlike
+# XLA's own sine it vectorises.
+_QUARTER_SINE = [
+    (-1) ** k * (math.pi / 2) ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(6, -1, -1)
+]
 
 
 def threefry(seed: Any, left: Array, right: Array) -> tuple[Array, Array]:
@@ -105,13 +111,28 @@ def draw_noise(seed: Array, step: Array, chain: Array, shape: NoiseShape, axis: 
         index = lax.broadcasted_iota(jnp.uint32, _resized(batch[0].shape, axis, count), axis)
         counter = batch[3] * np.uint32(shape.size) + (index + np.uint32(start))
         *words, steps = (jnp.broadcast_to(x, index.shape).ravel() for x in batch[:3])
-        bits = threefry(words, steps, counter.ravel()) if count else (steps, steps)
-        return lax.optimization_barrier(transform(*bits)).reshape(index.shape)
 
-    uniform = functools.partial(unit_interval, dtype=shape.dtype)
+        def draw() -> Array:
+            return transform(*threefry(words, steps, counter.ravel()))
+
+        blank = jnp.zeros(steps.shape, jax.eval_shape(transform, steps, steps).dtype)
+        # XLA does not fuse across a branch, nor see that this one is always taken. An optimisation
+        # barrier does not stop fusion on JAX 0.10.
+        flat = lax.cond(jnp.ravel(seed[0])[0] | 1, draw, lambda: blank) if count else blank
+        return flat.reshape(index.shape)
+
+    if shape.dtype == jnp.float64:
+        normal = part(0, shape.normals, _precise_normal)
+    else:
+        pairs = part(0, (shape.normals + 1) // 2, _normal_pair)
+        normal = lax.slice_in_dim(
+            jnp.concatenate([pairs.real, pairs.imag], axis), 0, shape.normals, axis=axis
+        )
     return Noise(
-        normal=part(0, shape.normals, lambda *w: 2**0.5 * lax.erf_inv(2 * uniform(*w) - 1)),
-        uniform=part(shape.normals, shape.uniforms, uniform),
+        normal=normal,
+        uniform=part(
+            shape.normals, shape.uniforms, functools.partial(unit_interval, dtype=shape.dtype)
+        ),
         words=part(shape.normals + shape.uniforms, shape.words, lambda word, _: word),
     )
 
@@ -126,6 +147,22 @@ def noise_from_key(key: Any, shape: NoiseShape) -> Noise:
 
     draw.def_vmap(lambda size, batched, seeds: (draw(seeds), Noise(True, True, True)))  # type: ignore[arg-type]
     return draw(seed_words(key))
+
+
+def _precise_normal(word: Array, extra: Array) -> Array:
+    return math.sqrt(2) * lax.erf_inv(2 * unit_interval(word, extra, jnp.float64) - 1)
+
+
+def _normal_pair(first: Array, second: Array) -> Array:
+    """Two float32 normals by Box-Muller, as one complex number so that they share their work."""
+    radius = jnp.sqrt(-2 * jnp.log(unit_interval(first, first, jnp.float32)))
+    turn = unit_interval(second, second, jnp.float32)
+
+    def leg(turn: Array, sign_bit: int) -> Array:
+        series = functools.reduce(lambda total, term: total * turn**2 + term, _QUARTER_SINE)
+        return jnp.where(second & sign_bit, radius, -radius) * turn * series
+
+    return lax.complex(leg(turn, 1), leg(1 - turn, 2))
 
 
 def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:

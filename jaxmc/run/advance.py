@@ -78,7 +78,9 @@ def advance(
 
     def run(tuner: Tuner, states: Point) -> Chunk:
         counts = jnp.zeros((len(Counts._fields), batch.chains), jnp.int32)
-        empty = Chunk(tuner.entering(window), batch.inward(states), counts, _zeros(batch.row, job.capacity))
+        empty = Chunk(
+            tuner.entering(window), batch.inward(states), counts, _zeros(batch.row, job.capacity)
+        )
         chunk = lax.while_loop(lambda carry: carry[0] < stop, take_block, (start, empty))[1]
         return chunk._replace(states=batch.outward(chunk.states))
 

@@ -52,7 +52,9 @@ class Batch:
             1, min(_NOISE_BLOCK // (self.chains * self._shape.size or 1), _MAX_BLOCK_STEPS)
         )
         # Under jit, each is traced once although the shapes are needed before the loop is built.
-        self.noise, self.move, self.keep = (jax.jit(part, inline=True) for part in (self._noise, self._move, self._keep))
+        self.noise, self.move, self.keep = (
+            jax.jit(part, inline=True) for part in (self._noise, self._move, self._keep)
+        )
 
         states = self.inward(states)
         noise = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], self.noise(jnp.int32(0))))

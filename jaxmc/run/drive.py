@@ -48,7 +48,9 @@ def run_traced(job: Job, start: Launch, schedule: Schedule, evidence: Evidence) 
     chunk, gradients = call(_scan_windows, job, start.tuner, start.states, table)
     evidence = evidence.replace(counts=Counts(*chunk.counts), log_density=chunk.states.log_density)
     if schedule.warmup and start.given.coordinates is not None:
-        evidence = evidence.replace(unbounded=call(find_unbounded, job.target, start.given, chunk.states))
+        evidence = evidence.replace(
+            unbounded=call(find_unbounded, job.target, start.given, chunk.states)
+        )
     draws, info = chains_first(chunk.rows, chunk.states)
     return Outcome(draws, info, chunk.tuner, chunk.states, evidence, gradients)
 

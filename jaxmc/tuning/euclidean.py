@@ -101,7 +101,9 @@ class EuclideanTuner(Tuner):
 
     def entering(self, window: Window) -> Self:
         is_extra = self.wants_rows & (window.stage == int(Stage.LAST_FIT))
-        return self.replace(kernel=self.kernel.hurried((window.stage <= int(Stage.LAST_ROUGH)) | is_extra))
+        return self.replace(
+            kernel=self.kernel.hurried((window.stage <= int(Stage.LAST_ROUGH)) | is_extra)
+        )
 
     def after_step(self, info: Info) -> Self:
         dtype = self.scale.dtype
@@ -199,7 +201,9 @@ class EuclideanTuner(Tuner):
             kernel = kernel.replace(target_acceptance=goal)
 
         chains = self.draws.shape[1]
-        mixing = Mixing(history.draws, history.used, chains, kernel.metric, lengths / steps, window)
+        mixing = Mixing(
+            history.draws, history.used, chains, kernel.metric, lengths / steps, window, new_form
+        )
         return self.replace(
             kernel=kernel.with_length(self.unset, mixing),
             search=StepSizeSearch.start(xp.where(restart, 0, 3).astype(dtype)),

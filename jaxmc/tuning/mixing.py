@@ -16,6 +16,7 @@ class Mixing(NamedTuple):
         used: True for the draws that are filled.
         metric: The metric of the next window.
         length: The mean length of a trajectory: gradients times step size.
+        new_form: Whether that metric has another form than the one that the draws were made with.
     """
 
     draws: AnyArray
@@ -24,6 +25,7 @@ class Mixing(NamedTuple):
     metric: Metric
     length: AnyArray
     window: Window
+    new_form: bool
 
     @property
     def is_last(self) -> AnyArray:
@@ -42,7 +44,8 @@ class Mixing(NamedTuple):
         inside = (xp.arange(len(draws)) < self.window.rows)[:, None, None]
         draws = xp.where(inside, draws - draws[0], 0)
         draws = xp.where(inside, draws - draws.sum(0) / inside.sum(dtype=draws.dtype), 0)
-        ratio = (draws[1:] * draws[:-1]).sum((0, 1)) / (draws**2).sum((0, 1))
-        between_rows = xp.nan_to_num(ratio).max()
+        # Each chain counts equally, or one excursion into a heavy tail would decide.
+        ratio = (draws[1:] * draws[:-1]).sum(0) / (draws**2).sum(0)
+        between_rows = xp.nan_to_num(ratio).mean(0).max()
         # A small correlation between thinned rows is noise, and its root would be large.
         return xp.where(between_rows > 0.3, xp.abs(between_rows) ** (1 / self.window.thin), 0)

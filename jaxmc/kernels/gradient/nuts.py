@@ -26,7 +26,9 @@ from jaxmc.kernels.gradient.hamiltonian import DIVERGENCE, Dynamics, Hamiltonian
 from jaxmc.tuning.mixing import Mixing
 
 _ROUGH_DEPTH, _MAX_DEPTH = 5, 20
-_SLOW = 0.55
+# Lag-1 autocorrelations that call for longer trajectories. A richer metric makes the bulk of the
+# coordinates turn sooner, so after a change of form a smaller one does.
+_SLOW, _SLOW_AFTER_NEW_FORM = 0.55, 0.3
 
 
 class _Span(NamedTuple):
@@ -109,7 +111,9 @@ class NUTS(HamiltonianKernel):
         return super().noise_shape(state)._replace(uniforms=0, words=4)
 
     def hurried(self, rough: Array) -> Self:
-        return self.replace(depth_limit=jnp.where(rough, _ROUGH_DEPTH, _MAX_DEPTH).astype(jnp.int32))
+        return self.replace(
+            depth_limit=jnp.where(rough, _ROUGH_DEPTH, _MAX_DEPTH).astype(jnp.int32)
+        )
 
     def with_length(self, unset: frozenset[str], mixing: Mixing | None) -> Self:
         if "min_length" not in unset:
@@ -119,8 +123,9 @@ class NUTS(HamiltonianKernel):
         # The bulk of the coordinates decides when a trajectory turns. A slow one then only
         # diffuses, so that 1 - autocorrelation grows as the square of the length.
         xp, slowest = namespace(mixing.draws), mixing.autocorrelation
+        slow = _SLOW_AFTER_NEW_FORM if mixing.new_form else _SLOW
         longer = mixing.length * xp.sqrt(0.7 / xp.maximum(1 - slowest, 0.175))
-        return self.replace(min_length=xp.where(mixing.is_last & (slowest > _SLOW), longer, 0))
+        return self.replace(min_length=xp.where(mixing.is_last & (slowest > slow), longer, 0))
 
     def _begin(self, dynamics: Dynamics, noise: Noise, state: Point) -> _Trajectory:
         # The first direction needs no coin, because the momentum's sign is one.
