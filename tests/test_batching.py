@@ -10,7 +10,7 @@ from jax.scipy import special
 import jaxmc as mc
 from jaxmc.run import batch, xla_cpu
 from jaxmc.run.chains_last import vmap_last
-from tests.helpers import normal, quietly
+from tests.helpers import assert_mean, normal, quietly
 
 MATRIX = np.random.default_rng(0).normal(size=(6, 6)).astype("f")
 INDEX = np.array([0, 3, 3, 5, 1])
@@ -81,3 +81,10 @@ def test_one_function_survives_an_input_that_is_optimised_away():
     options = dict(xla_cpu.loop_options(jax.make_jaxpr(marked)(*args).jaxpr))
     assert options
     np.testing.assert_array_equal(jax.jit(marked, compiler_options=options)(*args), 8)
+
+
+def test_nuts_with_chains_last_under_an_outer_vmap():
+    def fit(scale):
+        return mc.sample(0, lambda x: normal(x / scale), np.zeros(2), chains=8, draws=500)
+
+    assert_mean(jax.vmap(fit)(np.array([0.1, 10.0])), [0.01, 100], lambda x: jnp.mean(x**2))

@@ -165,7 +165,8 @@ def test_windows_cover_the_warmup_exactly(length):
 def test_memory_in_many_dimensions_does_not_grow_with_warmup():
     code = """
 import resource, sys, numpy as np, jaxmc as mc
-result = mc.sample(0, lambda x: -x @ x / 2, np.zeros(100_000), chains=2, warmup=int(sys.argv[1]), draws=5)
+options = dict(chains=2, warmup=int(sys.argv[1]), draws=5)
+result = mc.sample(0, lambda x: -x @ x / 2, np.zeros(100_000), **options)
 assert type(result.kernel.metric) is mc.DiagonalMetric
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """

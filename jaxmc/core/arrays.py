@@ -32,7 +32,7 @@ def select(condition: Array, on_true: PyTree, on_false: PyTree) -> PyTree:
 
 def full_precision() -> Any:
     """A context for exact float32 matrix products, unless the user has chosen otherwise."""
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 def matmul(a: Array, b: Array) -> Array:

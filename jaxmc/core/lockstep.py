@@ -48,7 +48,5 @@ def lockstep_function(equation: JaxprEqn) -> Any:
     """The function of this module that a traced equation calls, if any."""
     if equation.primitive.name != "custom_vmap_call":
         return None
-    rule = equation.params["rule"]
-    return {_any_chain_batched: any_chain, _set_row_batched: set_row}.get(
-        getattr(rule, "rule", None)
-    )
+    owners: dict[Any, Any] = {_any_chain_batched: any_chain, _set_row_batched: set_row}
+    return owners.get(getattr(equation.params["rule"], "rule", None))

@@ -26,7 +26,7 @@ def as_arrays(position: PyTree, real: bool = False) -> PyTree:
         follows = kind.weak_type if jnp.issubdtype(kind.dtype, jnp.floating) else real
         return namespace(leaf).asarray(leaf, common if follows else kind.dtype)
 
-    return treedef.unflatten(map(convert, leaves, types))
+    return jax.tree.unflatten(treedef, map(convert, leaves, types))
 
 
 def _type_of(leaf: Any, name: str) -> Any:

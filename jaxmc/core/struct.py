@@ -7,7 +7,7 @@ from typing import Any, Self, dataclass_transform
 import jax
 
 
-def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
+def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
     """A field that is part of the compiled program: changing it compiles again."""
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 

@@ -103,7 +103,7 @@ def _after_step(tuner: Tuner, info: Info, tuning: Array) -> Tuner:
     chosen = lax.cond(tuning, updated, lambda: [leaves[i] for i in small])
     for i, leaf in zip(small, chosen, strict=True):
         leaves[i] = leaf
-    return treedef.unflatten(leaves)
+    return jax.tree.unflatten(treedef, leaves)
 
 
 def _tally(info: Info, states: Point) -> Array:

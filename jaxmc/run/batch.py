@@ -33,7 +33,7 @@ class Job(Struct):
     target: Target
     record: Callable[[PyTree], PyTree] | None
     capacity: int = static()
-    may_mark: bool = static(False)
+    may_mark: bool = static(default=False)
 
 
 class Batch:

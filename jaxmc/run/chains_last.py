@@ -72,7 +72,7 @@ def vmap_last(function: Callable[..., Any], shared: PyTree, *batched: PyTree, ti
     else:
         blank = [jnp.zeros((*x.shape, chains), x.dtype) for x in closed.out_avals]
         outputs = lax.fori_loop(0, chains // tile, run_tile, blank)
-    return jax.tree.structure(shapes).unflatten(outputs)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
@@ -113,7 +113,8 @@ def _apply(equation: JaxprEqn, values: list[_Value], size: int) -> list[_Value]:
     if not any(flags):
         return [_Value(x, False) for x in bind(*(v.array for v in values))]
     if name in ELEMENTWISE:
-        outputs = bind(*(_spread(v, size, equation.outvars[0].aval.shape) for v in values))
+        result: Any = equation.outvars[0].aval
+        outputs = bind(*(_spread(v, size, result.shape) for v in values))
     elif name in _FOLDS and (rows := _short_rows(values[0].array, params["axes"])):
         outputs = [functools.reduce(_FOLDS[name], rows)]
     elif name in ALONG_AXES:

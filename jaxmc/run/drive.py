@@ -127,14 +127,15 @@ class _HostLoop:
             self._run(window, steps)
             self._report(steps * planned)
         if window.stage < Stage.SETTLE:
-            structure = jax.tree.structure(self.tuner)
+            structure: Any = jax.tree.structure(self.tuner)
             self.tuner = self.tuner.after_window(self._job.target, self.states, _typed(window))
-            if jax.tree.structure(self.tuner) != structure:
+            if structure != jax.tree.structure(self.tuner):
                 self._advance = None
 
     def sample(self, draws: int, thin: int) -> PyTree:
         """Run with the kernel frozen, and gather the rows in host memory."""
-        stored, origin = [], self._step
+        stored: list[PyTree] = []
+        origin = self._step
 
         def store(rows: PyTree, first: int, count: int) -> None:
             if not stored:

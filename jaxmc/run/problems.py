@@ -79,7 +79,8 @@ def start_problems(start: StartReport, names: tuple[str, ...]) -> list[Problem]:
             return [Problem(cause, message, advice, names[leaf], chain)]
     for chain in np.flatnonzero(~np.isfinite(start.log_density)).tolist():
         value = start.log_density[chain]
-        message = f"The log density at the start of chain {chain} is {'NaN' if np.isnan(value) else f'{value:+}'}."
+        shown = "NaN" if np.isnan(value) else f"{value:+}"
+        message = f"The log density at the start of chain {chain} is {shown}."
         advice = "Start where it is finite, and check the data for NaN."
         return [Problem("bad_start_density", message, advice, chain=chain)]
     for chain, leaf in np.argwhere(start.bad_gradients).tolist():
@@ -100,8 +101,10 @@ def fatal_problems(evidence: Evidence) -> Iterator[Problem]:
         name = evidence.names[leaf]
         yield Problem(
             "improper",
-            f"The chains ran away along '{name}', and the density does not fall off there: it is improper.",
-            f"Give '{name}' a proper prior or bounds, and check that the density uses it and has the right sign.",
+            f"The chains ran away along '{name}', and the density does not fall off there: "
+            "it is improper.",
+            f"Give '{name}' a proper prior or bounds, and check that the density uses it "
+            "and has the right sign.",
             name,
         )
         return

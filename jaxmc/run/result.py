@@ -91,7 +91,8 @@ class Result(Struct):
             **options: For `arviz.from_dict`, such as `coords` and `dims`.
         """
         parts = (self.draws, self.info, getattr(self.kernel, "step_size", None))
-        return export.to_arviz(*self._on_host(parts, "to_arviz()"), np.ndim(self.valid), **options)
+        draws, info, step_size = self._on_host(parts, "to_arviz()")
+        return export.to_arviz(draws, info, step_size, np.ndim(self.valid), **options)
 
     def __repr__(self) -> str:
         shapes = jax.tree.map(lambda x: getattr(x, "shape", x), self.draws)

@@ -89,10 +89,8 @@ def as_one_function(function: Callable[..., Any]) -> Callable[..., Any]:
 
         @jax.jit
         def whole(filled: dict[int, Any]) -> Any:
-            program, args = treedef.unflatten(
-                filled[i] if i in filled else jnp.zeros(x.shape, x.dtype)
-                for i, x in enumerate(inputs)
-            )
+            leaves = [filled[i] if i in filled else jnp.zeros_like(x) for i, x in enumerate(inputs)]
+            program, args = jax.tree.unflatten(treedef, leaves)
             # XLA aborts the process if it has optimised away every use of an input of such a
             # call. Returning a number from each input rules that out.
             return program(*args), [x.reshape(1, -1)[:, :1] for x in filled.values()]

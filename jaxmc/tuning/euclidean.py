@@ -42,8 +42,8 @@ class EuclideanTuner(Tuner):
     """
 
     unset: frozenset[str] = static()
-    form: Form = static(Form("diagonal"))
-    may_change_form: bool = static(False)
+    form: Form = static(default=Form("diagonal"))
+    may_change_form: bool = static(default=False)
     search: Any = None
     scale: Any = None
     draws: Any = None
@@ -170,21 +170,16 @@ class EuclideanTuner(Tuner):
         tuner, choose = self, False
         if self.may_change_form and xp is np:
             # A dense fit in many dimensions needs more draws than the planned windows give.
-            scout = (
-                window.stage == Stage.LAST_ROUGH and self.draws[..., 0].size > 1.1 * _HISTORY_DRAWS
-            )
+            needs_more = 3 * len(scale) // 2 > _HISTORY_DRAWS and len(scale) <= MAYBE_DENSE
+            scout = window.stage == Stage.LAST_ROUGH and needs_more
             tuner = self.replace(wants_rows=np.bool_(scout and is_anisotropic(history, scale)))
             choose = window.stage == Stage.LAST_FIT and is_anisotropic(history, scale)
-        fitted = (
-            fit_directions(history, scale)
-            if choose or form.name != "diagonal"
-            else unstretched(scale)
-        )
+        needs_directions = choose or form.name != "diagonal"
+        fitted = fit_directions(history, scale) if needs_directions else unstretched(scale)
         if choose:
             form = Form.from_fit(fitted)
-            tuner = tuner.replace(
-                kept_rows=np.int32(max(window.rows, self.kept_rows) * (form.name == "dense"))
-            )
+            kept = max(window.rows, self.kept_rows) if form.name == "dense" else 0
+            tuner = tuner.replace(kept_rows=np.int32(kept))
         metric = form.build(fitted, unit_volume="step_size" not in self.unset)
         return tuner.replace(kernel=self.kernel.replace(metric=metric), form=form, scale=scale)
 

@@ -40,7 +40,7 @@ class _Span(NamedTuple):
 
 
 class _Trajectory(NamedTuple):
-    count: Array  # points made, the same in all chains of a batch
+    size: Array  # points made, the same in all chains of a batch
     words: tuple[Array, Array]  # drawn a tick ahead, or XLA would draw them again for each use
     growing: Array
     edge: Phase  # the end that moves, always forwards: turning round negates the momenta
@@ -70,7 +70,7 @@ class NUTS(HamiltonianKernel):
         depth_limit: A lower limit that changes without compiling again. Warm-up uses it.
     """
 
-    max_depth: int = static(10, kw_only=True)
+    max_depth: int = static(default=10, kw_only=True)
     min_length: Any = dataclasses.field(default=None, kw_only=True)
     depth_limit: Any = dataclasses.field(default=_MAX_DEPTH, kw_only=True, repr=False)
 
@@ -89,7 +89,7 @@ class NUTS(HamiltonianKernel):
         start = self._begin(dynamics, noise, state)
         most = 2 ** jnp.minimum(self.max_depth, self.depth_limit)
         end = lax.while_loop(
-            lambda path: any_chain(path.growing) & (path.count < most),
+            lambda path: any_chain(path.growing) & (path.size < most),
             lambda path: self._tick(dynamics, noise, start.draw[1], path),
             start,
         )
@@ -134,7 +134,7 @@ class NUTS(HamiltonianKernel):
         levels = jnp.broadcast_to(noise.normal, (self.max_depth + 1, noise.normal.size))
         zero = jnp.zeros_like(draw[1])
         return _Trajectory(
-            count=jnp.int32(1),
+            size=jnp.int32(1),
             words=(noise.words[2], noise.words[3]),
             growing=jnp.bool_(True),
             edge=phase,
@@ -154,7 +154,7 @@ class NUTS(HamiltonianKernel):
         self, dynamics: Dynamics, noise: Noise, start_energy: Array, path: _Trajectory
     ) -> _Trajectory:
         """Add one point. A chain that has stopped runs along, with its outputs untouched."""
-        n, growing = path.count, path.growing
+        n, growing = path.size, path.growing
         opens, doubled = (n & (n - 1)) == 0, (n & (n + 1)) == 0
         words = path.words
         within, between = (unit_interval(w, w << 31, start_energy.dtype) for w in words)
@@ -179,7 +179,7 @@ class NUTS(HamiltonianKernel):
         span = select(turn_round, _Span(-span.last, -span.first, -span.total), span)
         edge, far = select(turn_round, (_reversed(path.far), _reversed(edge)), (edge, path.far))
         return _Trajectory(
-            count=n + 1,
+            size=n + 1,
             words=threefry(noise.words, n.astype(jnp.uint32), jnp.uint32(0)),
             growing=sound & ~turned,
             edge=edge,

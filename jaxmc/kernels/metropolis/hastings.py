@@ -68,7 +68,7 @@ class _ProposalKernel(Kernel):
             raise SamplingError(
                 f"The proposal has the shapes {got}, but the position has {wanted}."
             )
-        return jax.tree.structure(position).unflatten(jax.tree.leaves(proposed))
+        return jax.tree.unflatten(jax.tree.structure(position), jax.tree.leaves(proposed))
 
 
 class MetropolisHastings(_ProposalKernel):
