@@ -11,6 +11,7 @@ PARTS = {
     "steps": ("steps", "main", False, 1),
     "posteriors": ("efficiency", "posteriors", True, 4),
     "large": ("efficiency", "large", False, 4),
+    "gibbs": ("gibbs", "main", False, 4),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

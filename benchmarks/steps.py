@@ -9,6 +9,7 @@ import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from blackjax.mcmc.slice import fixed_order, stepping_out
 
 import jaxmc as mc
 from benchmarks.report import best_time, table
@@ -28,6 +29,7 @@ def logdensity(x):
 
 def _pairs():
     ones = jnp.ones(SIZE, jnp.float32)
+    stepping = {"interval": stepping_out}  # faster here than BlackJAX's default, doubling
     return {
         "RandomWalk": (
             mc.RandomWalk(0.6),
@@ -37,6 +39,18 @@ def _pairs():
         "MALA": (mc.MALA(0.7), blackjax.mala(logdensity, 0.7**2 / 2), 2**21),
         "HMC": (mc.HMC(0.3, 8), blackjax.hmc(logdensity, 0.3, ones, 8), 2**19),
         "NUTS": (mc.NUTS(0.3), blackjax.nuts(logdensity, 0.3, ones), 2**17),
+        "Slice": (
+            mc.Slice(3.5),
+            blackjax.coordinate_slice(
+                logdensity, initial_widths=3.5, coordinate_order=fixed_order, **stepping
+            ),
+            2**17,
+        ),
+        "Slice along directions": (
+            mc.Slice(3.5, along="directions"),
+            blackjax.slice_sampling(logdensity, width=3.5, **stepping),
+            2**19,
+        ),
     }
 
 

@@ -1,6 +1,6 @@
 """Fast Monte Carlo sampling in JAX."""
 
-from jaxmc import constraints, diagnostics
+from jaxmc import constraints, diagnostics, direct, imputation, lattice, markov, testing
 from jaxmc.core.accept import Barker, Hastings, Metropolis, accept_or_reject
 from jaxmc.core.errors import SamplingError, SamplingWarning
 from jaxmc.core.info import Fault, Info
@@ -9,11 +9,20 @@ from jaxmc.core.metric import DenseMetric, DiagonalMetric, LowRankMetric, Metric
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target
 from jaxmc.kernels.euclidean import EuclideanKernel
+from jaxmc.kernels.gibbs.algebra import Compose, Mixture
+from jaxmc.kernels.gibbs.discrete import BitFlip, Enumerate, IntegerStep
+from jaxmc.kernels.gibbs.entrywise import Entrywise
+from jaxmc.kernels.gibbs.gibbs import Conditional, Gibbs
 from jaxmc.kernels.gradient.hmc import HMC
 from jaxmc.kernels.gradient.mala import MALA
 from jaxmc.kernels.gradient.nuts import NUTS
-from jaxmc.kernels.metropolis.hastings import Independence, MetropolisHastings
-from jaxmc.kernels.metropolis.random_walk import RandomWalk
+from jaxmc.kernels.metropolis.hastings import AuxiliaryHastings, Independence, MetropolisHastings
+from jaxmc.kernels.metropolis.hit_and_run import HitAndRun, Polytope
+from jaxmc.kernels.metropolis.multiple_try import MultipleTry, MultipleTryHastings
+from jaxmc.kernels.metropolis.random_walk import CoordinateWalk, RandomWalk
+from jaxmc.kernels.slice.elliptical import EllipticalSlice
+from jaxmc.kernels.slice.exact import ExactSlice
+from jaxmc.kernels.slice.line import Slice
 from jaxmc.run.inputs import PerChain
 from jaxmc.run.problems import Problem
 from jaxmc.run.result import Result
@@ -24,32 +33,54 @@ __all__ = [
     "HMC",
     "MALA",
     "NUTS",
+    "AuxiliaryHastings",
     "Barker",
+    "BitFlip",
+    "Compose",
+    "Conditional",
+    "CoordinateWalk",
     "DenseMetric",
     "DiagonalMetric",
+    "EllipticalSlice",
+    "Entrywise",
+    "Enumerate",
     "EuclideanKernel",
+    "ExactSlice",
     "Fault",
+    "Gibbs",
     "Hastings",
+    "HitAndRun",
     "Independence",
     "Info",
+    "IntegerStep",
     "Kernel",
     "LowRankMetric",
     "Metric",
     "Metropolis",
     "MetropolisHastings",
+    "Mixture",
+    "MultipleTry",
+    "MultipleTryHastings",
     "Noise",
     "NoiseShape",
     "PerChain",
     "Point",
+    "Polytope",
     "Problem",
     "RandomWalk",
     "Result",
     "SamplingError",
     "SamplingWarning",
+    "Slice",
     "Summary",
     "Target",
     "accept_or_reject",
     "constraints",
     "diagnostics",
+    "direct",
+    "imputation",
+    "lattice",
+    "markov",
     "sample",
+    "testing",
 ]

@@ -33,6 +33,7 @@ _TOLERANCE = 1e-4
 
 
 class _OneSided(Constraint):
+    tied_axes = 0
     bound: Any
     sign: int = static()
 
@@ -54,6 +55,7 @@ class _OneSided(Constraint):
 
 
 class _Interval(Constraint):
+    tied_axes = 0
     lower: Any
     upper: Any
 
@@ -110,6 +112,8 @@ class _OpenEndedInterval(_Interval):
 
 
 class _Simplex(Constraint):
+    tied_axes = 1
+
     def free_shape(self, shape: Shape) -> Shape:
         return (*shape[:-1], _vector_length(shape) - 1)
 
@@ -131,6 +135,7 @@ class _Simplex(Constraint):
 
 
 class _Ordered(Constraint):
+    tied_axes = 1
     positive: bool = static()
 
     def free_shape(self, shape: Shape) -> Shape:
@@ -154,6 +159,8 @@ class _Ordered(Constraint):
 
 
 class _CholeskyCovariance(Constraint):
+    tied_axes = 2
+
     def free_shape(self, shape: Shape) -> Shape:
         size = _matrix_size(shape)
         return (*shape[:-2], size * (size + 1) // 2)
@@ -175,6 +182,8 @@ class _CholeskyCovariance(Constraint):
 
 
 class _CholeskyCorrelation(_CholeskyCovariance):
+    tied_axes = 2
+
     def free_shape(self, shape: Shape) -> Shape:
         size = _matrix_size(shape)
         return (*shape[:-2], size * (size - 1) // 2)

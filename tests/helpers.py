@@ -44,6 +44,15 @@ def skewed_misfit(draws):
     return np.abs(moments.mean(0)).max() * len(z) ** 0.5
 
 
+def drift(key, x):
+    """An asymmetric proposal."""
+    return 0.7 * x + 0.4 + 0.8 * jax.random.normal(key, x.shape)
+
+
+def log_drift(to, frm):
+    return -jnp.sum((to - 0.7 * frm - 0.4) ** 2) / (2 * 0.8**2)
+
+
 def run_bare(kernel, target, starts, steps, seed=0):
     """The last states and `Info`s of bare steps under `vmap`."""
 

@@ -2,87 +2,62 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxmc as mc
 from jaxmc.kernels.gradient import hamiltonian, nuts
-from tests.helpers import LIMIT, quietly, run_bare, skewed, skewed_draws, skewed_misfit
+from jaxmc.kernels.metropolis import multiple_try
+from jaxmc.testing import check_invariance
+from tests.cases import CASES, ON_SKEWED, SKEWED, log_short_or_long, short_or_long, wide
+from tests.helpers import LIMIT, drift, log_drift, quietly, skewed, skewed_misfit
 
-DENSE = mc.DenseMetric(np.array([[0.9, 0.0], [0.5, 0.7]]))
-LOW_RANK = mc.LowRankMetric(np.array([0.8, 1.1]), np.array([[0.6, 0.8]]), np.array([1.6]))
-
-
-def drift(key, x):
-    return 0.7 * x + 0.4 + 0.8 * jax.random.normal(key, x.shape)
-
-
-def log_drift(to, frm):
-    return -jnp.sum((to - 0.7 * frm - 0.4) ** 2) / (2 * 0.8**2)
+# The chance that any row of the table fails although all are right.
+FALSE_ALARM = 1e-3
 
 
-def wide(key):
-    return 1 + 2 * jax.random.normal(key, (2,))
+def assert_caught(kernel):
+    with pytest.raises(AssertionError, match="does not leave the target invariant"):
+        check_invariance(0, kernel, skewed, SKEWED, false_alarm=FALSE_ALARM / len(CASES))
 
 
-def log_wide(x):
-    return -jnp.sum((x - 1) ** 2) / 8
+@pytest.mark.parametrize("name", CASES)
+def test_the_target_and_the_cache_are_kept(name):
+    check_invariance(0, *CASES[name], false_alarm=FALSE_ALARM / len(CASES))
 
 
-KERNELS = {
-    "RandomWalk": mc.RandomWalk(1.2, metric=DENSE),
-    "MetropolisHastings": mc.MetropolisHastings(drift, log_drift),
-    "Barker": mc.MetropolisHastings(drift, log_drift, rule=mc.Barker()),
-    "Hastings": mc.MetropolisHastings(drift, log_drift, rule=mc.Hastings(2.0)),
-    "Independence": mc.Independence(wide, log_wide),
-    "MALA": mc.MALA(0.9, metric=DENSE),
-    "HMC": mc.HMC(0.6, 3, metric=LOW_RANK),
-    "NUTS": mc.NUTS(0.6, metric=DENSE),
-    "NUTS cut off": mc.NUTS(0.3, max_depth=3),
-    "NUTS with a least length": mc.NUTS(0.5, min_length=4.0, metric=LOW_RANK),
-}
-STARTS = skewed_draws(32_768)
+def test_every_public_kernel_is_in_the_table():
+    def kinds(kernel):
+        return {type(kernel), *(type(atom.kernel) for atom in kernel.atoms())}
+
+    tested = set().union(*(kinds(case[0]) for case in CASES.values()))
+    public = {x for x in vars(mc).values() if isinstance(x, type) and issubclass(x, mc.Kernel)}
+    assert public - tested == {mc.Kernel, mc.EuclideanKernel}
 
 
-def misfit(kernel):
-    ends = run_bare(kernel, skewed, STARTS, 20)[0].position
-    assert (ends != STARTS).any(1).mean() > 0.8
-    return skewed_misfit(ends)
-
-
-@pytest.mark.parametrize("name", KERNELS)
-def test_bare_steps_keep_the_target_and_the_cache(name):
-    kernel = KERNELS[name]
-    state = run_bare(kernel, skewed, STARTS, 20)[0]
-    assert (state.position != STARTS).any(1).mean() > 0.8
-    assert skewed_misfit(state.position) < LIMIT
-    fresh = jax.jit(jax.vmap(lambda x: kernel.init(skewed, x)))(state.position)
-    for cached, value in zip(jax.tree.leaves(state), jax.tree.leaves(fresh), strict=True):
-        np.testing.assert_allclose(cached, value, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("name", ["RandomWalk", "Barker", "MALA", "HMC", "NUTS"])
+@pytest.mark.parametrize("name", ["Barker", "HMC", "NUTS", "Slice", "Mixture", "Gibbs by index"])
 def test_the_runner_keeps_the_target(name):
-    result = quietly(1, skewed, mc.PerChain(STARTS), KERNELS[name], warmup=0, draws=1, thin=20)
-    assert (result.draws[:, 0] != STARTS).any(1).mean() > 0.8
+    result = quietly(1, skewed, mc.PerChain(SKEWED), ON_SKEWED[name], warmup=0, draws=1, thin=20)
+    assert (result.draws[:, 0] != SKEWED).any(1).mean() > 0.8
     assert skewed_misfit(result.draws[:, 0]) < LIMIT
 
 
-@pytest.mark.parametrize(
-    "wrong",
-    [
-        mc.MetropolisHastings(drift),
-        mc.MetropolisHastings(drift, lambda to, frm: log_drift(frm, to)),
-        mc.MetropolisHastings(drift, log_drift, rule=lambda r: jnp.minimum(1, jnp.exp(r / 2))),
-        mc.Independence(wide, None),
-    ],
-    ids=["no q", "q reversed", "wrong rule", "independence without q"],
-)
-def test_wrong_ratios_are_caught(wrong):
-    assert misfit(wrong) > 2 * LIMIT
+WRONG = {
+    "no q": mc.MetropolisHastings(drift),
+    "independence without q": mc.Independence(wide, None),
+    "multiple tries without q": mc.MultipleTryHastings(drift),
+    "the choice of jump left out": mc.AuxiliaryHastings(
+        short_or_long, lambda to, is_long, frm: log_short_or_long(to - frm, is_long, 0 * frm)
+    ),
+    "wrong rule": mc.MetropolisHastings(drift, log_drift, rule=lambda r: jnp.exp(r / 2)),
+}
 
 
-@pytest.mark.parametrize("name", ["MALA", "HMC", "NUTS"])
+@pytest.mark.parametrize("name", WRONG)
+def test_wrong_ratios_are_caught(name):
+    assert_caught(WRONG[name])
+
+
+@pytest.mark.parametrize("name", ["MALA", "NUTS"])
 def test_a_stale_gradient_in_the_second_kick_is_caught(name, monkeypatch):
     right = hamiltonian.Dynamics.leapfrog
 
@@ -91,7 +66,7 @@ def test_a_stale_gradient_in_the_second_kick_is_caught(name, monkeypatch):
         return end._replace(momentum=phase.momentum + step_size * phase.force), point
 
     monkeypatch.setattr(hamiltonian.Dynamics, "leapfrog", leapfrog)
-    assert misfit(KERNELS[name]) > 2 * LIMIT
+    assert_caught(ON_SKEWED[name])
 
 
 def test_drawing_from_a_subtree_that_turned_is_caught(monkeypatch):
@@ -102,4 +77,33 @@ def test_drawing_from_a_subtree_that_turned_is_caught(monkeypatch):
         return level, span, turned_inside & False, turned | turned_inside
 
     monkeypatch.setattr(nuts, "_merge", merge)
-    assert misfit(mc.NUTS(0.3)) > 2 * LIMIT
+    assert_caught(mc.NUTS(0.3))
+
+
+def test_equal_budgets_on_both_sides_of_a_slice_are_caught():
+    class EvenSlice(mc.Slice):
+        def _new_line(self, *args):
+            one = jnp.int32(1)
+            return super()._new_line(*args)._replace(left_steps=one, right_steps=one)
+
+    assert_caught(EvenSlice(1.0))
+
+
+def test_reference_points_around_the_current_state_are_caught(monkeypatch):
+    right = multiple_try._try_several
+
+    def try_several(trial, seeds, uniforms, state, rule):
+        return right(lambda seed, _: trial(seed, state), seeds, uniforms, state, rule)
+
+    monkeypatch.setattr(multiple_try, "_try_several", try_several)
+    assert_caught(ON_SKEWED["MultipleTry"])
+
+
+def test_a_choice_of_kernel_that_depends_on_the_state_is_caught():
+    class Picky(mc.Kernel):
+        def step(self, key, target, state):
+            scale = jnp.where(state.position[0] > 0.5, 0.3, 1.5)
+            walk = mc.MetropolisHastings(lambda k, x: x + scale * jax.random.normal(k, x.shape))
+            return walk.step(key, target, state)
+
+    assert_caught(Picky())

@@ -159,7 +159,7 @@ def test_nuts_stops_where_the_recursive_algorithm_does(x64):
     def step(key, x):
         target = mc.Target(lambda x: -jnp.sum(precision * x**2) / 2)
         state = kernel.init(target, x)
-        noise = noise_from_key(key, kernel.noise_shape(state))
+        noise = noise_from_key(key, kernel.noise_shape(target, x))
         later = threefry(noise.words, 2 ** jnp.arange(2, 11, dtype="uint32") - 2, jnp.uint32(0))[1]
         coins = jnp.append(noise.words[3], later) & 1
         return kernel.step(key, target, state)[1].num_gradients, noise.normal, coins

@@ -16,7 +16,21 @@ PAGES = [
     if "```python" in page.read_text()
 ]
 # A module may import only from its own layer and lower ones.
-LAYERS = {"core": 0, "constraints": 1, "diagnostics": 1, "tuning": 2, "kernels": 3, "run": 4}
+LAYERS = {
+    name: layer
+    for layer, names in enumerate(
+        [
+            ["core"],
+            ["constraints", "diagnostics", "direct", "markov"],
+            ["tuning"],
+            ["kernels"],
+            ["lattice"],
+            ["run"],
+            ["imputation", "testing"],
+        ]
+    )
+    for name in names
+}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,7 @@
 """What a step reports."""
 
 import enum
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ class Fault(enum.IntFlag):
     NAN_DENSITY = 2
     INFINITE_DENSITY = 4
     NAN_GRADIENT = 8
+    BAD_DRAW = 16  # a user's exact draw fell where it cannot
+    LOOP_CAP = 32  # a loop gave up, and the state stayed
 
 
 def faults_at(point: Point) -> Array:
@@ -43,6 +46,8 @@ class Info(Struct):
         diverging: Whether the energy error was huge or not finite.
         tree_depth: How many times the trajectory doubled.
         truncated: Whether the trajectory was cut off by its limit.
+        parts: For a composite, the `Info` of each part. Where a part was not chosen, its floats
+            are NaN and the rest is zero.
     """
 
     acceptance_rate: Any = None
@@ -55,3 +60,16 @@ class Info(Struct):
     diverging: Any = None
     tree_depth: Any = None
     truncated: Any = None
+    parts: Any = None
+
+
+def totals(*infos: Info) -> dict[str, Any]:
+    """The fields of an `Info` that add up over several moves."""
+    rules = {
+        "faults": jnp.bitwise_or,
+        "num_gradients": jnp.add,
+        "diverging": jnp.logical_or,
+        "truncated": jnp.logical_or,
+    }
+    found = {name: [x for i in infos if (x := getattr(i, name)) is not None] for name in rules}
+    return {name: functools.reduce(rules[name], xs) for name, xs in found.items() if xs}

@@ -1,16 +1,33 @@
 """The interface of a Markov kernel."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxmc.core.arrays import Array, PyTree
-from jaxmc.core.info import Info
+from jaxmc.core.block import BlockKey
+from jaxmc.core.cache import Cache, catch_up
+from jaxmc.core.info import Info, totals
 from jaxmc.core.position import as_arrays
 from jaxmc.core.random import Noise, NoiseShape, noise_from_key
 from jaxmc.core.struct import Struct
 from jaxmc.core.target import Point, Target, TargetLike, as_target
 from jaxmc.core.tuner import Tuner
+
+
+class Atom(NamedTuple):
+    """A kernel that has no parts, with its place in a composite.
+
+    Attributes:
+        path: Its number among the parts of each composite around it, outermost first.
+        blocks: The keys of the blocks that it is confined to, outermost first.
+        share: The share of steps in which it runs.
+    """
+
+    kernel: "Kernel"
+    path: tuple[int, ...] = ()
+    blocks: tuple[BlockKey, ...] = ()
+    share: float = 1.0
 
 
 class Kernel(Struct):
@@ -27,15 +44,24 @@ class Kernel(Struct):
     def validate(self) -> None:
         """Raise `ValueError` for a bad setting. It runs on construction, and again in `sample`."""
 
+    @property
+    def cache(self) -> Cache:
+        """How much of a `Point` it reads and keeps valid."""
+        return Cache.DENSITY
+
     def init(self, target: TargetLike, position: PyTree) -> Point:
         """The state of a chain that stands at `position`."""
-        return as_target(target).evaluate(self.conform(position))
+        target = as_target(target)
+        point = Point(self.conform(target, position), None)
+        return catch_up(max(self.cache, Cache.DENSITY), target, point)[0]
 
     def step(self, key: Array, target: TargetLike, state: Point) -> tuple[Point, Info]:
         """One transition. It is pure, so it works under `jit`, `vmap` and `lax.scan`."""
-        return self.move(noise_from_key(key, self.noise_shape(state)), as_target(target), state)
+        target = as_target(target)
+        noise = noise_from_key(key, self.noise_shape(target, state.position))
+        return self.move(noise, target, state)
 
-    def conform(self, position: PyTree) -> PyTree:
+    def conform(self, target: Target, position: PyTree) -> PyTree:
         """The position as arrays, in the dtypes that this kernel's states have."""
         return as_arrays(position)
 
@@ -43,8 +69,8 @@ class Kernel(Struct):
         """What warm-up does for this kernel. By default it only runs the chains."""
         return Tuner(self)
 
-    def noise_shape(self, state: Point) -> NoiseShape:
-        """How much noise `move` needs."""
+    def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
+        """How much noise `move` needs at positions shaped like this one."""
         raise NotImplementedError(
             f"{type(self).__name__} must define step, or noise_shape and move."
         )
@@ -53,11 +79,54 @@ class Kernel(Struct):
         """One transition, from noise that is already drawn."""
         raise NotImplementedError
 
+    def visit(self, noise: Noise, target: Target, point: Point) -> tuple[Point, Info]:
+        """One transition as a part of a composite, from a point that another kernel left.
+
+        What is out of date in either point is `None`.
+        """
+        point, cost = catch_up(max(self.cache, Cache.DENSITY), target, point)
+        state, info = self.move(noise, target, self.adopt(target, point))
+        point = state if type(state) is Point else Point(state.position, state.log_density)
+        return point, info.replace(**totals(cost, info))
+
+    def adopt(self, target: Target, point: Point) -> Any:
+        """This kernel's state at a point that is up to date. Composites call it at every visit."""
+        if type(self).init is Kernel.init:
+            return point
+        state = self.init(target, point.position)
+        if type(state) is not Point:
+            raise TypeError(
+                f"The state of {type(self).__name__} is not a Point, and a composite would reset "
+                "it at every step. If it follows from the position alone, say so by defining "
+                "adopt(target, point) to return it."
+            )
+        return state
+
+    def atoms(self) -> list[Atom]:
+        """The simple kernels that it is made of."""
+        return [Atom(self)]
+
+
+class VisitingKernel(Kernel):
+    """A kernel that defines `visit` instead of `move`, since it can do without some evaluations."""
+
+    def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
+        point, info = self.visit(noise, target, state)
+        state, cost = catch_up(max(self.cache, Cache.DENSITY), target, point)
+        return state, info.replace(log_density=state.log_density, **totals(cost, info))
+
 
 class _KeyedKernel(Kernel):
     kernel: Kernel
 
-    def noise_shape(self, state: Point) -> NoiseShape:
+    @property
+    def cache(self) -> Cache:
+        return self.kernel.cache
+
+    def adopt(self, target: Target, point: Point) -> Any:
+        return self.kernel.adopt(target, point)
+
+    def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
         return NoiseShape(words=2)
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:

@@ -5,6 +5,7 @@ loop runs while `any_chain` wants to, the counter is shared, and indexing by it 
 The body must then leave the outputs of finished members alone.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,6 +43,15 @@ def _set_row_batched(size: int, batched: list[bool], *args: Any) -> tuple[Array,
     if batched[1]:
         return jax.vmap(set_row.fun)(rows, index, row), True
     return set_row(rows, args[1], row), True
+
+
+def repeat(count: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    """`lax.fori_loop` from zero, as the kind of loop in which chains can stay on the last axis."""
+    if count <= 1:
+        return body(jnp.int32(0), carry) if count else carry
+    return lax.while_loop(
+        lambda pair: pair[0] < count, lambda pair: (pair[0] + 1, body(*pair)), (jnp.int32(0), carry)
+    )[1]
 
 
 def lockstep_function(equation: JaxprEqn) -> Any:

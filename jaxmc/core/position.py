@@ -29,6 +29,40 @@ def as_arrays(position: PyTree, real: bool = False) -> PyTree:
     return jax.tree.unflatten(treedef, map(convert, leaves, types))
 
 
+def matched(value: PyTree, position: PyTree, source: str) -> PyTree:
+    """What a user's function returned, in the structure of the position, whose shapes it needs."""
+    wanted, got = (
+        dict(zip(leaf_names(tree), map(jnp.asarray, jax.tree.leaves(tree)), strict=True))
+        for tree in (position, value)
+    )
+    shapes = [{name: x.shape for name, x in leaves.items()} for leaves in (got, wanted)]
+    if shapes[0] != shapes[1]:
+        raise SamplingError(f"{source} has the shapes {shapes[0]}, but must have {shapes[1]}.")
+    return jax.tree.unflatten(jax.tree.structure(position), [got[name] for name in wanted])
+
+
+def cast_like(value: PyTree, position: PyTree) -> PyTree:
+    """`value` in the dtypes of the position."""
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), value, position)
+
+
+def widened(position: PyTree, values: PyTree) -> PyTree:
+    """The position in dtypes that can hold such values. Floats keep their precision."""
+
+    def widen(leaf: Any, as_real: Any, new: Any) -> Any:
+        if jnp.issubdtype(new.dtype, jnp.floating) or leaf.dtype == as_real.dtype:
+            return as_real
+        dtype = jnp.result_type(leaf, new)
+        return leaf if dtype == leaf.dtype else leaf.astype(dtype)
+
+    return jax.tree.map(widen, position, as_arrays(position, real=True), values)
+
+
+def precision(position: PyTree) -> Any:
+    """The float dtype of densities and uniforms at this position."""
+    return jnp.result_type(0.0, *jax.tree.leaves(position))
+
+
 def _type_of(leaf: Any, name: str) -> Any:
     try:
         kind = jax.typeof(leaf)

@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxmc.core.arrays import Array
+from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.lockstep import any_chain
 from jaxmc.core.struct import Struct
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -116,9 +117,7 @@ def draw_noise(seed: Array, step: Array, chain: Array, shape: NoiseShape, axis: 
             return transform(*threefry(words, steps, counter.ravel()))
 
         blank = jnp.zeros(steps.shape, jax.eval_shape(transform, steps, steps).dtype)
-        # XLA does not fuse across a branch, nor see that this one is always taken. An optimisation
-        # barrier does not stop fusion on JAX 0.10.
-        flat = lax.cond(jnp.ravel(seed[0])[0] | 1, draw, lambda: blank) if count else blank
+        flat = _behind_branch(draw, blank, jnp.ravel(seed[0])[0] | 1) if count else blank
         return flat.reshape(index.shape)
 
     if shape.dtype == jnp.float64:
@@ -147,6 +146,26 @@ def noise_from_key(key: Any, shape: NoiseShape) -> Noise:
 
     draw.def_vmap(lambda size, batched, seeds: (draw(seeds), Noise(True, True, True)))  # type: ignore[arg-type]
     return draw(seed_words(key))
+
+
+def unfused(compute: Callable[[], PyTree], word: Array) -> PyTree:
+    """`compute()`, which a CPU stores instead of working it out again inside each of its users.
+
+    `word` is any `uint32` that is not known while compiling.
+    """
+    compute = jax.jit(compute, inline=True)  # traced once, although it is used three times
+
+    def stored() -> PyTree:
+        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(compute))
+        return _behind_branch(compute, blank, any_chain(word | 1 != 0))
+
+    return lax.platform_dependent(cpu=stored, default=compute)
+
+
+def _behind_branch(compute: Callable[[], PyTree], blank: PyTree, always: Array) -> PyTree:
+    # XLA does not fuse across a branch, nor see that this one is always taken. An optimisation
+    # barrier does not stop fusion on JAX 0.10.
+    return lax.cond(always, compute, lambda: blank)
 
 
 def _precise_normal(word: Array, extra: Array) -> Array:

@@ -3,7 +3,7 @@
 import difflib
 import itertools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,9 @@ Shape = tuple[int, ...]
 
 class Constraint(Struct):
     """A set of arrays, with a smooth one-to-one map onto it from unconstrained arrays."""
+
+    # How many last axes it ties together. With 0, its fields must broadcast against the value.
+    tied_axes: ClassVar[int] = 32
 
     def free_shape(self, shape: Shape) -> Shape:
         """The unconstrained shape for a value of `shape`; `ValueError` if there is none."""
@@ -43,7 +46,7 @@ class Constraint(Struct):
 def leaf_names(tree: PyTree) -> tuple[str, ...]:
     """A distinct name for each leaf: "mu", "layer.weights", or "x" for a lone array."""
     paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
-    names = tuple(_dotted(path) for path in paths)
+    names = tuple(dotted_name(path) for path in paths)
     return names if len(set(names)) == len(names) else tuple(map(jax.tree_util.keystr, paths))
 
 
@@ -51,7 +54,8 @@ def _parts(path: tuple[Any, ...]) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def _dotted(path: tuple[Any, ...]) -> str:
+def dotted_name(path: tuple[Any, ...]) -> str:
+    """The name of the leaf or subtree at this path."""
     unnamed = not path or isinstance(path[0], jax.tree_util.SequenceKey)
     return ".".join(("x",) * unnamed + _parts(path))
 
@@ -61,7 +65,7 @@ def _constraint_per_leaf(position: PyTree, constraints: PyTree) -> list[Constrai
     found: list[Constraint | None] = [None] * len(paths)
     given = jax.tree.leaves_with_path(constraints, is_leaf=lambda x: isinstance(x, Constraint))
     for path, constraint in given:
-        name, prefix = _dotted(path), _parts(path)
+        name, prefix = dotted_name(path), _parts(path)
         if not isinstance(constraint, Constraint):
             raise SamplingError(
                 f"The constraint on '{name}' is {constraint!r}. Use one from jaxmc.constraints, "

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.arrays import Array, PyTree, full_precision
 from jaxmc.core.errors import SamplingError
+from jaxmc.core.position import precision
 from jaxmc.core.space import Space
 from jaxmc.core.struct import Struct
 
@@ -17,14 +18,14 @@ class Point(Struct):
 
     Attributes:
         position: The user's pytree, in the user's own space.
-        log_density: The user's log density there.
+        log_density: The user's log density there. Inside a composite, `None` if out of date.
         coordinates: The flat unconstrained vector, for kernels that move in it.
         log_jacobian: The constraints' term, if the point has coordinates and constraints.
         gradient: The gradient of both terms in the coordinates, for kernels that need it.
     """
 
     position: PyTree
-    log_density: Array
+    log_density: Any
     coordinates: Any = None
     log_jacobian: Any = None
     gradient: Any = None
@@ -41,7 +42,7 @@ def as_scalar(value: Any, source: str, position: PyTree) -> Array:
         )
     if jnp.iscomplexobj(value):
         raise SamplingError(f"{source} must return a real number; it returned a complex one.")
-    return jnp.asarray(value, jnp.result_type(0.0, *jax.tree.leaves(position))).reshape(())
+    return jnp.asarray(value, precision(position)).reshape(())
 
 
 class Target(Struct):
@@ -73,6 +74,14 @@ class Target(Struct):
     def logdensity(self, point: Point) -> Array:
         """The log density at an evaluated point."""
         return point.log_density
+
+    def whole(self, position: PyTree) -> PyTree:
+        """The user's whole position, of which this target may see only a block."""
+        return position
+
+    def default_kernel(self) -> Any:
+        """The kernel that suits this target's structure, or `None` for the general default."""
+        return None
 
     def space(self, position: PyTree) -> Space:
         """The space of positions shaped like this one."""

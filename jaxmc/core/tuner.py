@@ -66,6 +66,14 @@ class Tuner(Struct):
         """Untraced only: a window that it would like to have before the next planned one."""
         return None
 
+    def as_part(self) -> Self:
+        """The tuner for a part of a composite, where other kernels move the chains too."""
+        return self
+
+    def observe(self, target: Target, position: PyTree) -> Point:
+        """For a part of a composite, what stands in for one chain's state in the methods below."""
+        return Point(position, None)
+
     def default_length(self, states: Point) -> int:
         """The number of warm-up steps for `warmup=None`."""
         return 1000
@@ -79,10 +87,10 @@ class Tuner(Struct):
         return self
 
     def after_step(self, info: Info) -> Self:
-        """Learn from one warm-up step. Only scalars may change."""
+        """Learn from one warm-up step. It should leave large arrays as they are."""
         return self
 
-    def after_row(self, row: Array, states: Point) -> Self:
+    def after_row(self, row: Array, target: Target, states: Point) -> Self:
         """Remember the states as this row of the window."""
         return self
 

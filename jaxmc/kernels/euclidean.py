@@ -9,19 +9,37 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.cache import Cache
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metric import DiagonalMetric, Metric
-from jaxmc.core.position import as_arrays
+from jaxmc.core.position import as_arrays, precision
 from jaxmc.core.random import Noise, NoiseShape
-from jaxmc.core.target import Point, Target, TargetLike, Unconstrained, as_target
+from jaxmc.core.target import Point, Target, Unconstrained
 from jaxmc.core.tuner import Tuner
 from jaxmc.tuning.euclidean import EuclideanTuner
 from jaxmc.tuning.form import FORMS
 from jaxmc.tuning.mixing import Mixing
 
 
-class EuclideanKernel(Kernel):
+class RealKernel(Kernel):
+    """A kernel whose states have flat, unconstrained coordinates."""
+
+    uses_gradient: ClassVar[bool] = True
+
+    @property
+    def cache(self) -> Cache:
+        return Cache.GRADIENT if self.uses_gradient else Cache.COORDINATES
+
+    def conform(self, target: Target, position: PyTree) -> PyTree:
+        return as_arrays(position, real=True)
+
+    def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
+        """A normal for each coordinate, and one uniform."""
+        return NoiseShape(sum(target.space(position).sizes), 1, dtype=precision(position))
+
+
+class EuclideanKernel(RealKernel):
     """A kernel for real-valued positions. Warm-up tunes the settings that are `None`.
 
     Attributes:
@@ -35,8 +53,6 @@ class EuclideanKernel(Kernel):
     step_size: Any = None
     metric: Any = dataclasses.field(default=None, kw_only=True)
     target_acceptance: Any = dataclasses.field(default=None, kw_only=True)
-
-    uses_gradient: ClassVar[bool] = True
 
     def validate(self) -> None:
         require(
@@ -95,23 +111,13 @@ class EuclideanKernel(Kernel):
         """
         return self
 
-    def conform(self, position: PyTree) -> PyTree:
-        return as_arrays(position, real=True)
-
-    def init(self, target: TargetLike, position: PyTree) -> Point:
-        position = self.conform(position)
-        view = as_target(target).unconstrained(position, self.uses_gradient)
-        return view.evaluate(view.space.unconstrain(position)).replace(position=position)
-
-    def noise_shape(self, state: Point) -> NoiseShape:
-        return NoiseShape(state.coordinates.size, 1, dtype=state.coordinates.dtype)
-
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         view = target.unconstrained(state.position, self.uses_gradient)
         return self.with_defaults(state).transition(noise, view, state)
 
     def tuner(self) -> Tuner:
-        unset = [name for name, value in vars(self).items() if isinstance(value, str | None)]
+        unset = {name for name, value in vars(self).items() if value is None}
+        unset |= {"metric"} if isinstance(self.metric, str) else set()
         return EuclideanTuner(self, frozenset(unset))
 
     def with_defaults(self, state: Point) -> Self:

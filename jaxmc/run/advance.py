@@ -1,5 +1,6 @@
 """The one compiled loop, which serves warm-up and sampling alike."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,8 @@ class Counts(NamedTuple):
     nan_densities: Any
     infinite_densities: Any
     nan_gradients: Any
+    bad_draws: Any
+    capped_loops: Any
 
 
 class Chunk(NamedTuple):
@@ -62,7 +65,8 @@ def advance(
             chunk.rows,
             (batch.keep(states), info),
         )
-        return end, Chunk(tuner.after_row(row, batch.outward(states)), states, counts, rows)
+        tuner = tuner.after_row(row, job.target, batch.outward(states))
+        return end, Chunk(tuner, states, counts, rows)
 
     def last_of_block(first: Array) -> Array:
         return jnp.minimum(first + batch.block, stop)
@@ -92,18 +96,16 @@ def _zeros(shapes: PyTree, *leading: int) -> PyTree:
 
 
 def _after_step(tuner: Tuner, info: Info, tuning: Array) -> Tuner:
-    """`tuner.after_step`, during warm-up only. Its large arrays stay out of the branch."""
+    """`tuner.after_step`, during warm-up only. What it leaves alone stays out of the branch."""
     leaves, treedef = jax.tree.flatten(tuner)
-    small = [i for i, leaf in enumerate(leaves) if jnp.size(leaf) <= 4]
 
-    def updated() -> list[Array]:
+    @functools.partial(jax.jit, inline=True)
+    def changes() -> dict[int, Array]:
         new = jax.tree.leaves(tuner.after_step(info))
-        return [new[i] for i in small]
+        return {i: leaf for i, leaf in enumerate(new) if leaf is not leaves[i]}
 
-    chosen = lax.cond(tuning, updated, lambda: [leaves[i] for i in small])
-    for i, leaf in zip(small, chosen, strict=True):
-        leaves[i] = leaf
-    return jax.tree.unflatten(treedef, leaves)
+    chosen = lax.cond(tuning, changes, lambda: {i: leaves[i] for i in changes.eval_shape()})
+    return jax.tree.unflatten(treedef, [chosen.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
 def _tally(info: Info, states: Point) -> Array:
@@ -115,6 +117,8 @@ def _tally(info: Info, states: Point) -> Array:
         nan_densities=(faults & int(Fault.NAN_DENSITY)) > 0,
         infinite_densities=(faults & int(Fault.INFINITE_DENSITY)) > 0,
         nan_gradients=(faults & int(Fault.NAN_GRADIENT)) > 0,
+        bad_draws=(faults & int(Fault.BAD_DRAW)) > 0,
+        capped_loops=(faults & int(Fault.LOOP_CAP)) > 0,
     )
     zero = jnp.zeros(len(states.log_density), jnp.int32)
     return jnp.stack([zero if x is None else zero + jnp.asarray(x, jnp.int32) for x in counts])

@@ -1,5 +1,6 @@
 """One chain's kernel, applied to all chains."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxmc.core.struct import Struct, static
 from jaxmc.core.target import Point, Target
 from jaxmc.run import xla_cpu
 from jaxmc.run.chains_last import vmap_last
+from jaxmc.run.known import recorded
 
 # Random numbers are drawn for as many steps at once as give about this many.
 _NOISE_BLOCK = 8192
@@ -47,7 +49,13 @@ class Batch:
 
     def __init__(self, job: Job, kernel: Kernel, states: Point) -> None:
         self._job, self.chains, self.axis = job, len(states.log_density), _chain_axis(states)
-        self._shape = noise_driven(kernel).noise_shape(jax.tree.map(lambda x: x[0], states))
+        one = jax.tree.map(lambda x: x[0], states)
+        self._shape = noise_driven(kernel).noise_shape(job.target, one.position)
+        if self.chains * self._shape.size > 2**32:  # the generator's counter would wrap
+            raise ValueError(
+                f"A step of {self.chains} chains needs {self.chains * self._shape.size:,} random "
+                "numbers, and the limit is 2**32. Run fewer chains."
+            )
         self.block = max(
             1, min(_NOISE_BLOCK // (self.chains * self._shape.size or 1), _MAX_BLOCK_STEPS)
         )
@@ -84,7 +92,8 @@ class Batch:
         return vmap_last(one_chain, kernel, noise, states, tile=xla_cpu.tile(self.chains))
 
     def _keep(self, states: Point) -> PyTree:
-        return jax.vmap(self._job.record or (lambda x: x), self.axis, self.axis)(states.position)
+        keep = functools.partial(recorded, self._job.record or (lambda x: x))
+        return jax.vmap(keep, self.axis, self.axis)(states)
 
 
 def chains_first(rows: PyTree, states: Point) -> PyTree:
@@ -96,5 +105,12 @@ def chains_first(rows: PyTree, states: Point) -> PyTree:
 def _chain_axis(states: Point) -> int:
     """Last, if the chains fill a vector register and each of them is small."""
     chains = len(states.log_density)
-    size = sum(x.size for x in jax.tree.leaves(states.position)) // chains
-    return -1 if chains >= 8 and size <= 128 else 0
+    if chains < 8:
+        return 0
+    # Other states may have to build their position, which can be huge.
+    positions = states.position if type(states) is Point else jax.eval_shape(_position, states)
+    return -1 if sum(x.size for x in jax.tree.leaves(positions)) <= 128 * chains else 0
+
+
+def _position(states: Point) -> PyTree:
+    return states.position

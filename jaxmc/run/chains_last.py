@@ -77,7 +77,7 @@ def vmap_last(function: Callable[..., Any], shared: PyTree, *batched: PyTree, ti
 
 def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
     constants = [_Value(x, False) for x in closed.consts]
-    return _walk(
+    return walk(
         closed.jaxpr,
         [*constants, *inputs],
         lambda literal: _Value(literal, False),
@@ -85,9 +85,10 @@ def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
     )
 
 
-def _walk(
+def walk(
     jaxpr: Jaxpr, inputs: list[Any], literal: Callable[..., Any], apply: Callable[..., Any]
 ) -> list[Any]:
+    """The outputs of a program, with `apply(equation, inputs)` standing in for each operation."""
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
@@ -106,9 +107,11 @@ def _apply(equation: JaxprEqn, values: list[_Value], size: int) -> list[_Value]:
         return [_Value(any_chain(jnp.any(values[0].array)), False)]
     if name == "while" and (carried := _lockstep_carry(equation, flags)) is not None:
         return _while(params, values, carried, size)
+    if name == "cond" and any(flags) and not flags[0]:
+        return _cond(params["branches"], values, size)
 
     def bind(*arrays: Any) -> list[Any]:
-        return _bind(equation, arrays)
+        return bind_equation(equation, arrays)
 
     if not any(flags):
         return [_Value(x, False) for x in bind(*(v.array for v in values))]
@@ -127,7 +130,8 @@ def _apply(equation: JaxprEqn, values: list[_Value], size: int) -> list[_Value]:
     return [_Value(x, True) for x in outputs]
 
 
-def _bind(equation: JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
+def bind_equation(equation: JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
+    """Run one operation of a traced program on other arrays."""
     params = equation.primitive.get_bind_params(equation.params)
     outputs = equation.primitive.bind(*arrays, **params)
     return list(outputs) if equation.primitive.multiple_results else [outputs]
@@ -174,6 +178,14 @@ def _inlined(equation: JaxprEqn) -> Any:
     if lockstep_function(equation) not in (None, any_chain):
         return equation.params["call"]
     return equation.params.get(_CALLS.get(equation.primitive.name, ""))
+
+
+def _cond(branches: Any, values: list[_Value], size: int) -> list[_Value]:
+    def run(closed: Any) -> list[Array]:
+        return [_spread(value, size) for value in _replay(closed, values[1:], size)]
+
+    outputs = lax.switch(values[0].array, [functools.partial(run, branch) for branch in branches])
+    return [_Value(x, True) for x in outputs]
 
 
 def _while(params: Any, values: list[_Value], carried: list[bool], size: int) -> list[_Value]:
@@ -225,4 +237,4 @@ def _batched_outputs(closed: Any, flags: list[bool]) -> list[bool]:
             return carried
         return [any(flags) and lockstep_function(equation) is not any_chain] * len(equation.outvars)
 
-    return _walk(closed.jaxpr, [False] * len(closed.consts) + flags, lambda _: False, apply)
+    return walk(closed.jaxpr, [False] * len(closed.consts) + flags, lambda _: False, apply)

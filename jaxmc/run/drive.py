@@ -19,10 +19,11 @@ from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.run import xla_cpu
 from jaxmc.run.advance import Chunk, Counts, advance
 from jaxmc.run.batch import Job, chains_first
-from jaxmc.run.evidence import Evidence, find_unbounded, has_run_away
+from jaxmc.run.evidence import Evidence
 from jaxmc.run.launch import Launch
 from jaxmc.run.problems import fatal_problems
 from jaxmc.run.progress import progress_bar
+from jaxmc.run.runaway import find_unbounded, has_run_away
 from jaxmc.run.schedule import Schedule
 
 # The host gets control about this often, for the progress bar and for Ctrl-C.
@@ -47,9 +48,9 @@ def run_traced(job: Job, start: Launch, schedule: Schedule, evidence: Evidence) 
     table = jax.tree.map(lambda *column: np.stack(column), *windows)
     chunk, gradients = call(_scan_windows, job, start.tuner, start.states, table)
     evidence = evidence.replace(counts=Counts(*chunk.counts), log_density=chunk.states.log_density)
-    if schedule.warmup and start.given.coordinates is not None:
+    if start.real:
         evidence = evidence.replace(
-            unbounded=call(find_unbounded, job.target, start.given, chunk.states)
+            unbounded=call(find_unbounded, job.target, start.real, start.given, chunk.states)
         )
     draws, info = chains_first(chunk.rows, chunk.states)
     return Outcome(draws, info, chunk.tuner, chunk.states, evidence, gradients)
@@ -87,8 +88,8 @@ def run_from_host(
             if schedule.may_extend and (extra := loop.tuner.extra_window):
                 loop.tune(extra, planned=False)
         if schedule.warmup:
-            if has_run_away(start.given, loop.states):
-                unbounded = call(find_unbounded, job.target, start.given, loop.states)
+            if start.real and has_run_away(start.real, start.given, loop.states):
+                unbounded = call(find_unbounded, job.target, start.real, start.given, loop.states)
                 evidence = evidence.replace(unbounded=np.asarray(unbounded))
             evidence = evidence.replace(log_density=np.asarray(loop.states.log_density))
             for problem in fatal_problems(evidence):

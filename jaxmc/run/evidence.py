@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import AnyArray, Array, PyTree, namespace
+from jaxmc.core.arrays import AnyArray, PyTree, namespace
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.struct import Struct, static
 from jaxmc.core.target import Point, Target
 
 # Rounding of the log density by this much decides an accept test more than the density does.
 _RUINOUS_ROUNDING = 1.0
-# Chains that got this far from their start are tested for having no way back.
-_RUNAWAY = 1e3
+# Rounding can put a right exact draw on a boundary, but not in this share of the steps.
+_RUINOUS_BAD_DRAWS = 0.01
 
 
 class StartReport(Struct):
@@ -49,6 +49,8 @@ class Evidence(Struct):
         names: The names of the position's leaves.
         steps: The sampling steps of each chain.
         fixed: For each leaf of the draws, the flat indices that a constraint holds constant.
+        reads_density: Whether any kernel decides by the total log density, with its rounding.
+        digest: If the draws have too many entries to judge, the target's `digest` of each draw.
     """
 
     start: StartReport
@@ -58,15 +60,22 @@ class Evidence(Struct):
     names: tuple[str, ...] = static()
     steps: int = static()
     fixed: tuple[tuple[int, ...], ...] = static()
+    reads_density: bool = static(default=True)
+    digest: PyTree = None
 
     @property
     def rounding(self) -> AnyArray:
         """The gap between neighbouring floats at the log density, in the best chain."""
-        return np.finfo(self.log_density.dtype).eps * abs(self.log_density).min(-1)
+        gap = np.finfo(self.log_density.dtype).eps * abs(self.log_density).min(-1)
+        return gap if self.reads_density else namespace(gap).zeros_like(gap)
 
     @property
     def is_too_coarse(self) -> AnyArray:
         return self.rounding >= _RUINOUS_ROUNDING
+
+    @property
+    def has_wrong_draws(self) -> AnyArray:
+        return self.counts.bad_draws.mean(-1) > _RUINOUS_BAD_DRAWS * self.steps
 
     @property
     def valid(self) -> AnyArray:
@@ -74,7 +83,7 @@ class Evidence(Struct):
         broken = (
             self.counts.infinite_densities.any(-1) | self.unbounded.any(-1) | self.is_too_coarse
         )
-        return self.start.valid & finite & ~broken
+        return self.start.valid & finite & ~broken & ~self.has_wrong_draws
 
 
 def start_chains(kernel: Kernel, target: Target, positions: PyTree) -> tuple[Point, StartReport]:
@@ -94,38 +103,11 @@ def start_chains(kernel: Kernel, target: Target, positions: PyTree) -> tuple[Poi
     return jax.vmap(start)(positions)
 
 
-def has_run_away(first: Point, states: Point) -> AnyArray:
-    """Whether `find_unbounded` has anything to test. It is cheap."""
-    xp = namespace(first, states)
-    if first.coordinates is None:
-        return xp.asarray(False)
-    with np.errstate(all="ignore"):
-        return ~(
-            xp.abs(xp.asarray(states.coordinates) - xp.asarray(first.coordinates)) < _RUNAWAY
-        ).all()
-
-
-def find_unbounded(target: Target, first: Point, states: Point) -> Array:
-    """For each leaf, whether the chains ran away along it and the density does not fall off there.
-
-    A proper density, however heavy its tails, is far lower a million times further out.
-    """
-    view = target.unconstrained(jax.tree.map(lambda x: x[0], first.position), gradient=False)
-    travel = jnp.nan_to_num(states.coordinates - first.coordinates, nan=jnp.inf)
-    distance = jnp.abs(travel).max(0)
-
-    def never_falls(index: Array) -> Array:
-        further = states.coordinates.at[:, index].add(
-            1e6 * jnp.sign(travel[:, index]) * distance[index]
-        )
-        here, there = (
-            jax.vmap(lambda x: view.logdensity(view.evaluate(x)))(x)
-            for x in (states.coordinates, further)
-        )
-        overflows = ~jnp.isfinite(further[:, index] * 1e3).all()
-        return (distance[index] >= _RUNAWAY) & (overflows | (there > here - 1e-3).all())
-
-    # Other coordinates may rightly be wider than the one at fault.
-    suspects = jax.lax.top_k(distance, min(len(distance), 8))[1]
-    found = jnp.zeros(len(distance), bool).at[suspects].set(jax.lax.map(never_falls, suspects))
-    return jnp.array([part.any() for part in view.space.split(found)])
+def start_alike(
+    kernel: Kernel, target: Target, first: PyTree, chains: AnyArray
+) -> tuple[Point, StartReport]:
+    """`start_chains` for `len(chains)` copies of the start of one chain, which is read once."""
+    return jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (len(chains), *x.shape[1:])),
+        start_chains(kernel, target, first),
+    )

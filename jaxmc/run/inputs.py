@@ -18,6 +18,8 @@ from jaxmc.core.space import leaf_names
 from jaxmc.core.struct import Struct, is_plain_function
 from jaxmc.core.target import Target, TargetLike, as_target
 
+_FEW_ENTRIES = 64
+
 
 class PerChain(Struct):
     """An exact start for each chain.
@@ -37,7 +39,7 @@ def count(name: str, value: Any, least: int) -> int:
     raise ValueError(f"{name} must be an integer, at least {least}; got {value!r}.")
 
 
-def starts(kernel: Kernel, position: PyTree, chains: int) -> tuple[PyTree, PyTree]:
+def starts(kernel: Kernel, target: Target, position: PyTree, chains: int) -> tuple[PyTree, PyTree]:
     """One position in the kernel's dtypes, and the positions of all chains."""
     if isinstance(position, PerChain):
         given = as_arrays(position.positions)
@@ -47,21 +49,25 @@ def starts(kernel: Kernel, position: PyTree, chains: int) -> tuple[PyTree, PyTre
                 "Every leaf of PerChain needs a first axis of the same length, one entry for each "
                 f"chain; got the shapes {dict(zip(leaf_names(given), shapes, strict=True))}."
             )
-        one, chains = kernel.conform(jax.tree.map(lambda x: x[0], given)), shapes[0][0]
+        one, chains = kernel.conform(target, jax.tree.map(lambda x: x[0], given)), shapes[0][0]
     else:
-        one = given = kernel.conform(position)
+        one = given = kernel.conform(target, position)
 
     def for_all(x: Any, like: Any) -> Any:
-        return namespace(x).broadcast_to(x.astype(like.dtype), (chains, *like.shape))
+        return namespace(x).broadcast_to(x.astype(like.dtype, copy=False), (chains, *like.shape))
 
     return one, jax.tree.map(for_all, given, one)
 
 
-def bind_target(target: TargetLike, args: Any, constraints: PyTree, position: PyTree) -> Target:
-    """The target with its data on the device, and the user's function traced afresh."""
+def gather_target(target: TargetLike, args: Any, constraints: PyTree) -> Target:
+    """One `Target` from the arguments that describe it."""
     if not isinstance(args, tuple | list):
         raise ValueError(f"args must be a tuple, such as (data,); got a {type(args).__name__}.")
     target = as_target(target)
+    if target.function is None:  # a model that is its own density
+        if args or constraints is not None:
+            raise ValueError(f"{type(target).__name__} takes neither args nor constraints.")
+        return target
     for name, value in (("args", args or None), ("constraints", constraints)):
         if value is not None and getattr(target, name):
             raise ValueError(f"{name} is given twice: to sample, and in the Target.")
@@ -69,11 +75,32 @@ def bind_target(target: TargetLike, args: Any, constraints: PyTree, position: Py
     constraints = target.constraints if constraints is None else constraints
     if is_plain_function(constraints):
         constraints = constraints(*args)
-    function = target.function
-    checked = detach(lambda x, *args: Target(function, args)(x), position, *args)
-    target = target.replace(function=checked, args=args, constraints=constraints)
+    return target.replace(args=args, constraints=constraints)
+
+
+def bind_target(target: Target, position: PyTree) -> Target:
+    """The target with its data on the device, and the user's function traced afresh."""
+    if (function := target.function) is not None:
+        checked = detach(lambda x, *args: Target(function, args)(x), position, *target.args)
+        target = target.replace(function=checked)
     target.space(position)  # names a faulty constraint before JAX trips over it
     return jax.device_put(target)
+
+
+def bind_record(record: Any, target: Target, position: PyTree) -> tuple[Any, bool]:
+    """The function whose values are stored, traced afresh, and whether it adds a digest.
+
+    A target with many entries may define `digest(position)`, a few numbers to judge the run by.
+    Unless the user's record is small itself, the function then returns the draw and its digest.
+    """
+    record = None if record is None else detach(record, position)
+    if (digest := getattr(target, "digest", None)) is None:
+        return record, False
+    if record is not None:
+        entries = sum(x.size for x in jax.tree.leaves(jax.eval_shape(record, position)))
+        if entries <= _FEW_ENTRIES:
+            return record, False
+    return detach(lambda x: (x if record is None else record(x), digest(x)), position), True
 
 
 def closed_over(kernel: Kernel, target: Target, record: Any, position: PyTree) -> list[Any]:

@@ -1,11 +1,13 @@
 """From the user's starts to chains that are ready to run."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.block import Block
+from jaxmc.core.coverage import real_block
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.program import call
@@ -13,7 +15,7 @@ from jaxmc.core.space import leaf_names
 from jaxmc.core.target import Point, Target
 from jaxmc.core.tuner import Tuner
 from jaxmc.run import xla_cpu
-from jaxmc.run.evidence import StartReport, start_chains
+from jaxmc.run.evidence import StartReport, start_alike, start_chains
 from jaxmc.run.problems import start_problems
 
 
@@ -25,6 +27,7 @@ class Launch(NamedTuple):
         report: What is wrong with those.
         states: Where the chains do start.
         gradients: What each chain's start cost.
+        real: The leaves along which the chains could run away, if there are any.
     """
 
     given: Point
@@ -32,6 +35,7 @@ class Launch(NamedTuple):
     states: Point
     tuner: Tuner
     gradients: int
+    real: Block | None
 
 
 def launch(
@@ -46,21 +50,39 @@ def launch(
 ) -> Launch:
     """Check the starts; with `tune`, let the kernel's tuner move them unless they are `exact`."""
     options = () if traced else xla_cpu.setup_options(target.function)
-    given, report = call(start_chains, kernel, target, positions, options=options)
+    stays = not tune or type(kernel.tuner()).begin is Tuner.begin
+    if stays and not exact:
+        first = jax.tree.map(lambda x: x[:1], positions)
+        chains = np.zeros(len(jax.tree.leaves(positions)[0]), bool)
+        given, report = call(start_alike, kernel, target, first, chains, options=options)
+    else:
+        given, report = call(start_chains, kernel, target, positions, options=options)
     report = report if is_traced(report) else jax.tree.map(np.asarray, report)
     if tune and not exact:
         # A missing gradient at one point does not matter if no chain has to start there.
         report = report.replace(bad_gradients=report.bad_gradients & False)
     if not traced and not report.valid:
-        raise SamplingError(str(start_problems(report, leaf_names(positions))[0]))
+        _refuse(kernel, target, positions, report)
 
     gradients = int(given.gradient is not None)
     if not tune:
-        return Launch(given, report, given, Tuner(kernel), gradients)
+        return Launch(given, report, given, Tuner(kernel), gradients, None)
+    real = real_block(kernel, jax.tree.map(lambda x: np.broadcast_to(0, x.shape[1:]), positions))
+    if stays:
+        return Launch(given, report, given, kernel.tuner(), gradients, real)
     begin: Any = _begin_exact if exact else _begin_near
     tuner, positions = call(begin, kernel.tuner(), seed, target, given, options=options)
     states = call(start_chains, kernel, target, positions, options=options)[0]
-    return Launch(given, report, states, tuner, 2 * gradients)
+    return Launch(given, report, states, tuner, 2 * gradients, real)
+
+
+def _refuse(kernel: Kernel, target: Target, positions: PyTree, report: StartReport) -> NoReturn:
+    problem = start_problems(report, leaf_names(positions))[0]
+    try:  # so far the kernel has seen only the first start, and it may know a better reason
+        kernel.conform(target, jax.tree.map(lambda x: x[problem.chain], positions))
+    except SamplingError as error:
+        raise SamplingError(f"Chain {problem.chain}: {error}") from None
+    raise SamplingError(str(problem))
 
 
 def _begin_near(tuner: Tuner, seed: Array, target: Target, states: Point) -> tuple[Tuner, PyTree]:

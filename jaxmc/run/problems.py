@@ -26,6 +26,13 @@ _WHERE_TRAP = (
     "enters the gradient; write f(jnp.where(ok, x, safe_value)) inside it."
 )
 
+_BAD_DRAW = (
+    "made an exact draw outside the target's support or slice, or got a chord that is infinite "
+    "or misses the current point.",
+    "Check that the function that draws agrees with the density and the constraints, and that the "
+    "density is -inf outside a chord's body.",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -109,7 +116,11 @@ def fatal_problems(evidence: Evidence) -> Iterator[Problem]:
         )
         return
     infinite = evidence.counts.infinite_densities + (evidence.log_density == np.inf)
-    if infinite.any():
+    if evidence.has_wrong_draws:
+        counts, steps = evidence.counts.bad_draws, evidence.steps * len(evidence.log_density)
+        message = f"{counts.sum():,} of {steps:,} steps {_BAD_DRAW[0]}"
+        yield Problem("bad_draws", message, _BAD_DRAW[1], chain=int(counts.argmax()))
+    elif infinite.any():
         chain = int(infinite.argmax())
         yield Problem(
             "infinite_density",
@@ -122,7 +133,8 @@ def fatal_problems(evidence: Evidence) -> Iterator[Problem]:
         yield Problem(
             "bad_state",
             f"Chain {chain} ended where the log density is {evidence.log_density[chain]}.",
-            "A kernel must reject such points, as accept_or_reject does.",
+            "A kernel must reject such points, as accept_or_reject does, and a Conditional must "
+            "not draw them.",
             chain=chain,
         )
     elif evidence.is_too_coarse:
@@ -158,6 +170,15 @@ def _step_problems(evidence: Evidence) -> Iterator[Problem]:
             "met a finite density whose gradient is not finite, and moved without it.",
             _WHERE_TRAP,
         ),
+        ("bad_draws", counts.bad_draws, 0, *_BAD_DRAW),
+        (
+            "loop_cap",
+            counts.capped_loops,
+            0,
+            "shrank a slice to the limit without finding a point of it, and stayed put.",
+            "Check that the density is the same at every call, and that step_size is not vastly "
+            "too long.",
+        ),
         (
             "divergences",
             counts.divergences,
@@ -170,8 +191,9 @@ def _step_problems(evidence: Evidence) -> Iterator[Problem]:
             "max_depth",
             counts.truncations,
             _MAX_TRUNCATED,
-            "reached the longest trajectory allowed.",
-            "Look for parameters that the density barely identifies, or raise max_depth.",
+            "reached the longest trajectory or interval allowed.",
+            "Look for parameters that the density barely identifies, or raise max_depth (NUTS) "
+            "or step_size (Slice).",
         ),
     )
     for cause, per_chain, tolerated, what, advice in findings:

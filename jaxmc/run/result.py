@@ -57,7 +57,8 @@ class Result(Struct):
     @functools.cached_property
     def problems(self) -> list[Problem]:
         """The findings, gravest first. It is empty for a healthy run."""
-        evidence, draws = self._on_host((self.evidence, self.draws), "problems")
+        judged = self.draws if self.evidence.digest is None else self.evidence.digest
+        evidence, draws = self._on_host((self.evidence, judged), "problems")
         return [
             dataclasses.replace(problem, member=member)
             for member in np.ndindex(np.shape(self.valid))

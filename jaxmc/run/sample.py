@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.cache import Cache
 from jaxmc.core.errors import SamplingError, SamplingWarning
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.program import detach
 from jaxmc.core.random import seed_words
 from jaxmc.core.target import TargetLike
 from jaxmc.kernels.gradient.nuts import NUTS
@@ -27,7 +27,7 @@ _MAX_STEPS = 2**31 - 2**20
 _CHUNK_BYTES = 2**22
 # Rows of a chunk. Two sizes, so that a new number of draws rarely compiles anything.
 _SHORT_CHUNK, _LONG_CHUNK = 1024, 16384
-# The most that `Info` adds to a draw.
+# The most that one `Info` adds to a draw.
 _INFO_BYTES = 48
 
 
@@ -56,7 +56,7 @@ def sample(
         target: `logdensity(position, *args)`, or a `Target`.
         position: One start, as any pytree in the user's own space; the chains are dispersed
             around it. `PerChain(positions)` gives each chain its exact start, and sets `chains`.
-        kernel: `None` is `NUTS()`.
+        kernel: `None` is `NUTS()`, or a lattice model's own sweep.
         args: The density's data. New data of the same shape compile nothing.
         constraints: A prefix of the position's pytree, or a function of `*args` that returns
             one. Names that are left out are free.
@@ -78,7 +78,8 @@ def sample(
     chains = inputs.count("chains", chains, 1)
     draws, thin = inputs.count("draws", draws, 1), inputs.count("thin", thin, 1)
     warmup = None if warmup is None else inputs.count("warmup", warmup, 0)
-    kernel = NUTS() if kernel is None else kernel
+    target = inputs.gather_target(target, args, constraints)
+    kernel = (target.default_kernel() or NUTS()) if kernel is None else kernel
     if not isinstance(kernel, Kernel):
         raise ValueError(f"kernel must be a Kernel, such as jaxmc.NUTS(); got {kernel!r}.")
     kernel.validate()
@@ -87,13 +88,14 @@ def sample(
     if draws * thin + (warmup or 0) > _MAX_STEPS:
         raise ValueError(f"warmup + draws * thin must be at most {_MAX_STEPS:,} steps.")
 
-    one, positions = inputs.starts(kernel, position, chains)
+    one, positions = inputs.starts(kernel, target, position, chains)
     chains = len(jax.tree.leaves(positions)[0])
-    target = inputs.bind_target(target, args, constraints, one)
+    target = inputs.bind_target(target, one)
     space = target.space(one)
-    record = None if record is None else detach(record, one)
+    record, is_digested = inputs.bind_record(record, target, one)
     row = jax.tree.leaves(one if record is None else jax.eval_shape(record, one))
-    row_bytes = chains * (_INFO_BYTES + sum(x.size * x.dtype.itemsize for x in row))
+    info_bytes = _INFO_BYTES * (1 + sum(len(atom.path) for atom in kernel.atoms()))
+    row_bytes = chains * (info_bytes + sum(x.size * x.dtype.itemsize for x in row))
     inputs.require_memory(draws * row_bytes)
 
     seed, given_kernel = seed_words(key), kernel
@@ -112,6 +114,7 @@ def sample(
         names=space.names,
         steps=draws * thin,
         fixed=space.fixed_entries(one) if record is None else (),
+        reads_density=any(atom.kernel.cache > Cache.POSITION for atom in kernel.atoms()),
     )
     if traced:
         outcome = run_traced(Job(seed, target, record, draws), start, schedule, evidence)
@@ -121,6 +124,9 @@ def sample(
         job = Job(seed, target, record, max(1, min(_CHUNK_BYTES // row_bytes, rows)))
         outcome = run_from_host(job, start, schedule, evidence, progress)
 
+    if is_digested:
+        kept, digest = outcome.draws
+        outcome = outcome._replace(draws=kept, evidence=outcome.evidence.replace(digest=digest))
     valid = outcome.evidence.valid
     result = Result(
         draws=blank_if_invalid(outcome.draws, valid),

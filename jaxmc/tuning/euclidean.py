@@ -32,6 +32,7 @@ class EuclideanTuner(Tuner):
         unset: The names of those settings.
         form: The form of the metric.
         may_change_form: Whether an untraced run may move to a richer form.
+        is_alone: Whether no other kernel moves the chains.
         scale: The scale of each coordinate.
         draws: Recent coordinates, `[row, chain, d]`.
         gradients: Their gradients, if the kernel computes them.
@@ -44,6 +45,7 @@ class EuclideanTuner(Tuner):
     unset: frozenset[str] = static()
     form: Form = static(default=Form("diagonal"))
     may_change_form: bool = static(default=False)
+    is_alone: bool = static(default=True)
     search: Any = None
     scale: Any = None
     draws: Any = None
@@ -66,8 +68,15 @@ class EuclideanTuner(Tuner):
         thin = self.kernel.steps_per_draw(len(self.scale))
         return Window(0, self.rows * thin, thin, Stage.LAST_FIT) if self.wants_rows else None
 
+    def as_part(self) -> Self:
+        return self.replace(is_alone=False)
+
+    def observe(self, target: Target, position: PyTree) -> Point:
+        view = richest_view(target, position)
+        return view.evaluate(view.space.unconstrain(position))
+
     def default_length(self, states: Point) -> int:
-        return _DRAWS_PER_WARMUP * self.kernel.steps_per_draw(states.coordinates.shape[1])
+        return _DRAWS_PER_WARMUP * self.kernel.steps_per_draw(len(self.scale))
 
     def begin(self, seed: Array, target: Target, states: Point, exact: bool) -> tuple[Self, PyTree]:
         (chains, size), dtype = states.coordinates.shape, states.coordinates.dtype
@@ -79,7 +88,7 @@ class EuclideanTuner(Tuner):
         )
 
         form = Form.from_shape(self.kernel.metric, size)
-        history = jnp.zeros((_history_rows(chains, size), chains, size), dtype)
+        history = jnp.zeros((history_rows(chains, size), chains, size), dtype)
         kernel = self.kernel.with_defaults(state)
         if "metric" in self.unset:
             metric = form.build(unstretched(starts.scale), "step_size" not in self.unset)
@@ -119,7 +128,7 @@ class EuclideanTuner(Tuner):
         search, step_size = self.search.update(self.kernel.step_size, error)
         return tuner.replace(search=search, kernel=self.kernel.replace(step_size=step_size))
 
-    def after_row(self, row: Array, states: Point) -> Self:
+    def after_row(self, row: Array, target: Target, states: Point) -> Self:
         draws, gradients = jax.tree.map(
             lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, row, 0),
             (self.draws, self.gradients),
@@ -146,7 +155,7 @@ class EuclideanTuner(Tuner):
 
     def _history(self, target: Target, states: Point, window: Window) -> tuple[Self, History]:
         xp, (rows, chains, size) = namespace(self), self.draws.shape
-        filled = xp.maximum(window.rows, self.kept_rows)
+        filled = xp.clip(window.rows, self.kept_rows, rows)
         gradients, cost = self.gradients, 0
         if gradients is None and "metric" in self.unset:
             gradients, cost = call(_gradients_at, target, states.position, self.draws, filled)
@@ -175,7 +184,8 @@ class EuclideanTuner(Tuner):
             tuner = self.replace(wants_rows=np.bool_(scout and is_anisotropic(history, scale)))
             choose = window.stage == Stage.LAST_FIT and is_anisotropic(history, scale)
         needs_directions = choose or form.name != "diagonal"
-        fitted = fit_directions(history, scale) if needs_directions else unstretched(scale)
+        last = None if self.kernel.uses_gradient else self.kernel.metric
+        fitted = fit_directions(history, scale, last) if needs_directions else unstretched(scale)
         if choose:
             form = Form.from_fit(fitted)
             kept = max(window.rows, self.kept_rows) if form.name == "dense" else 0
@@ -200,13 +210,13 @@ class EuclideanTuner(Tuner):
             history.draws, history.used, chains, kernel.metric, lengths / steps, window, new_form
         )
         return self.replace(
-            kernel=kernel.with_length(self.unset, mixing),
+            kernel=kernel.with_length(self.unset, mixing._replace(is_alone=self.is_alone)),
             search=StepSizeSearch.start(xp.where(restart, 0, 3).astype(dtype)),
             tallies=xp.zeros_like(self.tallies),
         )
 
 
-def _history_rows(chains: int, size: int) -> int:
+def history_rows(chains: int, size: int) -> int:
     """Enough draws for a dense metric where one may be fitted, in bounded memory."""
     if size <= MAYBE_DENSE:
         draws = max(_HISTORY_DRAWS, 3 * size // 2)

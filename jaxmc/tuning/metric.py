@@ -10,7 +10,7 @@ Outside a trace this code runs on NumPy, so nothing is compiled for it.
 from typing import NamedTuple
 
 from jaxmc.core.arrays import AnyArray, namespace
-from jaxmc.core.metric import DenseMetric, LowRankMetric
+from jaxmc.core.metric import DenseMetric, LowRankMetric, Metric
 
 # The Fisher scale is too small for a curved or hierarchical direction, which would then mix
 # slowest. So no direction may be left wider than this, in units of its scale.
@@ -43,8 +43,11 @@ def fit_scale(history: History, previous: AnyArray) -> AnyArray:
     return previous * _balance(history.scaled(previous))  # in units where squares cannot overflow
 
 
-def fit_directions(history: History, scale: AnyArray) -> LowRankMetric:
-    """The stretch along every direction that the draws say something about."""
+def fit_directions(history: History, scale: AnyArray, last: Metric | None = None) -> LowRankMetric:
+    """The stretch along every direction that the draws say something about.
+
+    `last` is the metric that they were drawn with, if they come from a kernel without gradients.
+    """
     xp, (draws, gradients, used, walled) = namespace(history), history.scaled(scale)
     (rows, size), count = draws.shape, _count(used, draws)
     # With few draws, directions fitted to noise look stretched; held-out draws show they are not.
@@ -60,6 +63,11 @@ def fit_directions(history: History, scale: AnyArray) -> LowRankMetric:
     stretch = _balance(History(draws @ vectors, gradients @ vectors, judges, walled))
     # Draws alone can miss a direction by chance, and a chain would then never explore it.
     floor = xp.where(gradients.any() & ~walled, 0, xp.minimum(xp.sqrt(size / count) / 2, 1))
+    if last is not None:  # with draws to spare, each window may narrow what the last one narrowed
+        extent = 1 / xp.linalg.norm(last.whiten(vectors.T * scale), axis=1)
+        floor = xp.where(
+            count < 5 * size, floor, floor * xp.nan_to_num(extent / extent.max(), nan=1)
+        )
     return LowRankMetric(scale, vectors.T, xp.where(stretch > 0, xp.maximum(stretch, floor), 1))
 
 
@@ -119,7 +127,7 @@ def _balance(history: History) -> AnyArray:
 def _principal_axes(draws: AnyArray, gradients: AnyArray) -> AnyArray:
     """The eigenvectors of the `S` that solves `S Cov(gradients) S = Cov(draws)`."""
     xp = namespace(draws, gradients)
-    ridge = 1e-4 if draws.dtype.itemsize == 4 else 1e-7
+    ridge = 1e-4 if draws.dtype.itemsize == 4 else 1e-9
 
     def gram(rows: AnyArray) -> AnyArray:
         product = rows.T @ rows

@@ -17,6 +17,7 @@ class Mixing(NamedTuple):
         metric: The metric of the next window.
         length: The mean length of a trajectory: gradients times step size.
         new_form: Whether that metric has another form than the one that the draws were made with.
+        is_alone: Whether the kernel moved them by itself, and so is to blame if they moved slowly.
     """
 
     draws: AnyArray
@@ -26,6 +27,7 @@ class Mixing(NamedTuple):
     length: AnyArray
     window: Window
     new_form: bool
+    is_alone: bool = True
 
     @property
     def is_last(self) -> AnyArray:
@@ -48,4 +50,5 @@ class Mixing(NamedTuple):
         ratio = (draws[1:] * draws[:-1]).sum(0) / (draws**2).sum(0)
         between_rows = xp.nan_to_num(ratio).mean(0).max()
         # A small correlation between thinned rows is noise, and its root would be large.
-        return xp.where(between_rows > 0.3, xp.abs(between_rows) ** (1 / self.window.thin), 0)
+        is_telling = (between_rows > 0.3) & self.is_alone
+        return xp.where(is_telling, xp.abs(between_rows) ** (1 / self.window.thin), 0)

@@ -83,7 +83,7 @@ def find_starts(seed: Array, view: Unconstrained, given: Array, exact: bool) -> 
 
 def _evaluate(view: Unconstrained, coordinates: Array) -> _Spot:
     point = view.evaluate(coordinates)
-    value = view.logdensity(point)
+    value = view.logdensity(point).astype(coordinates.dtype)
     usable = jnp.isfinite(value) & jnp.isfinite(coordinates).all()
     gradient = jnp.zeros_like(coordinates) if point.gradient is None else view.grad(point)
     return _Spot(coordinates, jnp.where(usable, value, -jnp.inf), gradient)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.accept import accept_or_reject, guard
-from jaxmc.core.arrays import namespace
+from jaxmc.core.arrays import PyTree, namespace
 from jaxmc.core.info import Info
 from jaxmc.core.random import Noise, NoiseShape
-from jaxmc.core.target import Point, Unconstrained
+from jaxmc.core.target import Point, Target, Unconstrained
 from jaxmc.kernels.euclidean import is_count, require
 from jaxmc.kernels.gradient.hamiltonian import DIVERGENCE, Dynamics, HamiltonianKernel
 from jaxmc.tuning.mixing import Mixing
@@ -63,8 +63,8 @@ class HMC(HamiltonianKernel):
             diverging=error > DIVERGENCE,
         )
 
-    def noise_shape(self, state: Point) -> NoiseShape:
-        return super().noise_shape(state)._replace(uniforms=2)
+    def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
+        return super().noise_shape(target, position)._replace(uniforms=2)
 
     def steps_per_draw(self, size: int) -> int:
         return 2

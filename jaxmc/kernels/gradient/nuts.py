@@ -15,12 +15,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.accept import guard
-from jaxmc.core.arrays import Array, namespace, select
+from jaxmc.core.arrays import Array, PyTree, namespace, select
 from jaxmc.core.info import Info, faults_at
 from jaxmc.core.lockstep import any_chain, set_row
 from jaxmc.core.random import Noise, NoiseShape, threefry, unit_interval
 from jaxmc.core.struct import static
-from jaxmc.core.target import Point, Unconstrained
+from jaxmc.core.target import Point, Target, Unconstrained
 from jaxmc.kernels.euclidean import is_count, require
 from jaxmc.kernels.gradient.hamiltonian import DIVERGENCE, Dynamics, HamiltonianKernel, Phase
 from jaxmc.tuning.mixing import Mixing
@@ -107,8 +107,8 @@ class NUTS(HamiltonianKernel):
             truncated=end.growing,
         )
 
-    def noise_shape(self, state: Point) -> NoiseShape:
-        return super().noise_shape(state)._replace(uniforms=0, words=4)
+    def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
+        return super().noise_shape(target, position)._replace(uniforms=0, words=4)
 
     def hurried(self, rough: Array) -> Self:
         return self.replace(

@@ -1,0 +1,1 @@
+"""Kernels made of other kernels, and the parts that update one block or entry."""

@@ -1,0 +1,60 @@
+"""Telling an improper density by where the chains went."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.block import Block
+from jaxmc.core.conditioned import Conditioned
+from jaxmc.core.target import Point, Target, Unconstrained
+
+# Chains that got this far from their start are tested for having no way back.
+_RUNAWAY = 1e3
+
+
+def has_run_away(real: Block, first: Point, states: Point) -> bool:
+    """Untraced only: whether `find_unbounded` has anything to test. It is cheap."""
+    before, after = (
+        real.get(points.position) if points.coordinates is None else [points.coordinates]
+        for points in (first, states)
+    )
+    with np.errstate(all="ignore"):
+        gaps = (np.abs(np.asarray(a) - np.asarray(b)) for a, b in zip(after, before, strict=True))
+        return not all((gap < _RUNAWAY).all() for gap in gaps)
+
+
+def find_unbounded(target: Target, real: Block, first: Point, states: Point) -> Array:
+    """For each leaf, whether the chains ran away along it and the density does not fall off there.
+
+    A proper density, however heavy its tails, is far lower a million times further out.
+    """
+
+    def view(position: PyTree) -> Unconstrained:
+        return Conditioned.of(target, real, position).unconstrained(real.get(position), False)
+
+    def coordinates(points: Point) -> Array:
+        if points.coordinates is not None:
+            return points.coordinates
+        return jax.vmap(lambda x: view(x).space.unconstrain(real.get(x)))(points.position)
+
+    @jax.vmap
+    def logdensity(position: PyTree, at: Array) -> Array:
+        return view(position).logdensity(view(position).evaluate(at))
+
+    ends = coordinates(states)
+    travel = jnp.nan_to_num(ends - coordinates(first), nan=jnp.inf)
+    distance = jnp.abs(travel).max(0)
+
+    def never_falls(index: Array) -> Array:
+        further = ends.at[:, index].add(1e6 * jnp.sign(travel[:, index]) * distance[index])
+        here, there = (logdensity(states.position, x) for x in (ends, further))
+        overflows = ~jnp.isfinite(further[:, index] * 1e3).all()
+        return (distance[index] >= _RUNAWAY) & (overflows | (there > here - 1e-3).all())
+
+    # Other coordinates may rightly be wider than the one at fault.
+    suspects = jax.lax.top_k(distance, min(len(distance), 8))[1]
+    found = jnp.zeros(len(distance), bool).at[suspects].set(jax.lax.map(never_falls, suspects))
+    one = jax.tree.map(lambda x: x[0], first.position)
+    by_leaf = [part.any() for part in view(one).space.split(found)]
+    return jnp.array(real.put([False] * len(jax.tree.leaves(one)), by_leaf))
