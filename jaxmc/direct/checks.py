@@ -1,0 +1,61 @@
+"""Raising on what is wrong or, where tracing prevents that, marking it."""
+
+import contextlib
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.arrays import AnyArray, PyTree, is_traced, namespace
+from jaxmc.core.errors import SamplingError
+
+# Counts index int32 arrays, with room for one more batch.
+_LARGEST_COUNT = 2**30
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """An argument that must be a plain integer."""
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and least <= operator.index(value) <= _LARGEST_COUNT:
+            return operator.index(value)
+    raise ValueError(f"{name} must be an integer from {least} to 2**30; got {value!r}.")
+
+
+def as_real(*values: Any) -> list[AnyArray]:
+    """Numbers, lists or arrays as arrays of one float dtype. Those on the host stay there."""
+    arrays = [x if np.isscalar(x) else namespace(x).asarray(x) for x in values]
+    dtype = jnp.result_type(0.0, *arrays)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"Real numbers are needed; got {dtype}.")
+    dtype = jnp.promote_types(dtype, jnp.float32)
+    return [namespace(x).asarray(x, dtype) for x in arrays]
+
+
+def require(condition: AnyArray, message: str | Callable[[], str]) -> AnyArray:
+    """`condition`, which must hold everywhere unless it is traced."""
+    if not is_traced(condition) and not np.all(condition):
+        raise SamplingError(message() if callable(message) else message)
+    return condition
+
+
+def blank_unless(valid: AnyArray, tree: PyTree) -> PyTree:
+    """NaN, or the lowest integer, in place of values whose leading axes are not `valid`."""
+    if not is_traced(valid) and np.all(valid):
+        return tree
+    xp = namespace(valid, tree)
+
+    def blank(x: AnyArray) -> AnyArray:
+        keep = xp.expand_dims(valid, tuple(range(valid.ndim, x.ndim)))
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            return x * xp.where(keep, 1, xp.nan).astype(x.dtype)  # derivatives are NaN too
+        return xp.where(keep, x, False if x.dtype == bool else jnp.iinfo(x.dtype).min)
+
+    return jax.tree.map(blank, tree)
+
+
+def all_finite(tree: PyTree) -> AnyArray:
+    xp = namespace(tree)
+    return xp.asarray([xp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
