@@ -1,6 +1,9 @@
 """Fast Monte Carlo sampling in JAX."""
 
-from jaxmc import constraints, diagnostics, direct, imputation, lattice, markov, testing
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxmc import constraints, diagnostics
 from jaxmc.core.accept import Barker, Hastings, Metropolis, accept_or_reject
 from jaxmc.core.errors import SamplingError, SamplingWarning
 from jaxmc.core.info import Fault, Info
@@ -28,6 +31,9 @@ from jaxmc.run.problems import Problem
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
 from jaxmc.run.summary import Summary
+
+if TYPE_CHECKING:
+    from jaxmc import direct, imputation, lattice, markov, testing
 
 __all__ = [
     "HMC",
@@ -84,3 +90,10 @@ __all__ = [
     "sample",
     "testing",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Subpackages that `sample` does not need are imported when they are first used."""
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

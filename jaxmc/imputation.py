@@ -9,10 +9,11 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 
 from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.checks import count
 from jaxmc.core.errors import SamplingError
 from jaxmc.direct import draw_conditional_normal, inverse_wishart
 from jaxmc.kernels.gibbs.gibbs import Conditional, Gibbs
-from jaxmc.run.inputs import PerChain, count
+from jaxmc.run.inputs import PerChain
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
 

@@ -285,6 +285,13 @@ def test_bad_blocks_are_named(blocks, message):
         mc.sample(0, normal, VECTOR, mc.Gibbs(blocks))
 
 
+def test_an_empty_leaf_needs_no_block_and_may_have_one():
+    start = {"a": 0.0, "none": np.zeros(0), "nothing": np.zeros((2, 0))}
+    result = mc.sample(0, normal, start, mc.Gibbs({"a": FRESH, "none": mc.NUTS()}))
+    assert result.draws["nothing"].shape == (4, 1000, 2, 0)
+    assert_mean(result, 1, lambda p: p["a"] ** 2)
+
+
 def test_part_of_a_simplex_is_refused():
     kernel = mc.Gibbs({("mu", "z[0]"): WALK, "z[1:]": WALK})
     with pytest.raises(mc.SamplingError, match="only part of 'z'"):

@@ -86,7 +86,7 @@ class Block(Struct):
             picked = sum(x.size for x in jax.tree.leaves(self.get(unmarked(position))))
         except (IndexError, SyntaxError, TypeError, ValueError) as error:
             raise SamplingError(f"The block {key!r} has a bad index: {error}.") from None
-        if not picked:
+        if not picked and any(piece.subscript for piece in self.pieces):
             raise SamplingError(f"The block {key!r} has no entries.")
         marks = self.put(unmarked(position), marked(self.get(unmarked(position))))
         if picked != sum(map(np.count_nonzero, jax.tree.leaves(marks))):

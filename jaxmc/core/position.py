@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.core.arrays import PyTree, namespace
 from jaxmc.core.errors import SamplingError
@@ -56,6 +57,11 @@ def widened(position: PyTree, values: PyTree) -> PyTree:
         return leaf if dtype == leaf.dtype else leaf.astype(dtype)
 
     return jax.tree.map(widen, position, as_arrays(position, real=True), values)
+
+
+def size_of(position: PyTree) -> int:
+    """The number of entries in all leaves."""
+    return sum(map(np.size, jax.tree.leaves(position)))
 
 
 def precision(position: PyTree) -> Any:

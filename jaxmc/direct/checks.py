@@ -12,17 +12,6 @@ import numpy as np
 from jaxmc.core.arrays import AnyArray, PyTree, is_traced, namespace
 from jaxmc.core.errors import SamplingError
 
-# Counts index int32 arrays, with room for one more batch.
-_LARGEST_COUNT = 2**30
-
-
-def count(name: str, value: Any, least: int = 1) -> int:
-    """An argument that must be a plain integer."""
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and least <= operator.index(value) <= _LARGEST_COUNT:
-            return operator.index(value)
-    raise ValueError(f"{name} must be an integer from {least} to 2**30; got {value!r}.")
-
 
 def as_real(*values: Any) -> list[AnyArray]:
     """Numbers, lists or arrays as arrays of one float dtype. Those on the host stay there."""

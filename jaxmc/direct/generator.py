@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arrays import Array, namespace
-from jaxmc.direct.checks import blank_unless, count, require
+from jaxmc.core.checks import count
+from jaxmc.direct.checks import blank_unless, require
 
 _MULTIPLIER, _MODULUS = 16807, 2**31 - 1
 _QUOTIENT, _REMAINDER = divmod(_MODULUS, _MULTIPLIER)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree, namespace
-from jaxmc.direct.checks import as_real, count, require
+from jaxmc.core.checks import count
+from jaxmc.direct.checks import as_real, require
 from jaxmc.direct.estimate import Estimate, mean_of, summarise
 from jaxmc.direct.simulate import as_key, run, uniforms
 

@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.checks import count
 from jaxmc.core.struct import Struct
-from jaxmc.direct.checks import all_finite, as_real, blank_unless, count, require
+from jaxmc.direct.checks import all_finite, as_real, blank_unless, require
 from jaxmc.direct.simulate import as_key, run, uniforms
 
 # How far a total probability may be from one. It allows for numbers that were rounded to float32.

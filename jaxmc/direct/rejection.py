@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree
-from jaxmc.direct.checks import all_finite, as_real, blank_unless, count, require
+from jaxmc.core.checks import count
+from jaxmc.direct.checks import all_finite, as_real, blank_unless, require
 from jaxmc.direct.inversion import Sample
 from jaxmc.direct.simulate import as_key, candidates, log_weight, run, uniforms
 

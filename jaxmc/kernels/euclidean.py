@@ -1,7 +1,6 @@
 """The base of kernels that move in unconstrained coordinates, with a step size and a metric."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree, is_traced
 from jaxmc.core.cache import Cache
+from jaxmc.core.checks import require
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.metric import DiagonalMetric, Metric
@@ -141,20 +141,6 @@ class EuclideanKernel(RealKernel):
             "target_acceptance": _or(self.target_acceptance, self.default_acceptance(size)),
         }
         return self.replace(**jax.tree.map(lambda x: jnp.asarray(x, dtype), settings))
-
-
-def require(name: str, value: Any, wanted: str, test: Callable[[np.ndarray], Any]) -> None:
-    """Raise unless a setting passes its test. Settings that are open or traced are let through."""
-    if value is None or is_traced(value):
-        return
-    array = np.asarray(value)
-    if array.dtype.kind not in "iuf" or not np.all(test(array)):
-        raise ValueError(f"{name} must be {wanted}; got {value!r}.")
-
-
-def is_count(value: np.ndarray) -> Any:
-    """The test for a setting that is a positive integer."""
-    return value.dtype.kind != "f" and value >= 1
 
 
 def _or(setting: Any, default: float) -> Any:

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxmc.core.checks import count
 from jaxmc.markov.equilibrium import law_on
 from jaxmc.markov.graph import only_closed_class
-from jaxmc.markov.inputs import as_law, as_matrix, count, require_size
+from jaxmc.markov.inputs import as_law, as_matrix, require_size
 
 _MAX_STEPS = 1_000_000
 # Multiplications, about a minute's worth. A few rows cost as much as this many: memory limits them.

@@ -23,14 +23,6 @@ def require_size(states: int, limit: int = MAX_STATES, what: str = "Exact analys
         )
 
 
-def count(name: str, value: Any, least: int, most: int) -> int:
-    """An argument that must be a plain integer."""
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and least <= operator.index(value) <= most:
-            return operator.index(value)
-    raise ValueError(f"{name} must be an integer from {least} to {most:,}; got {value!r}.")
-
-
 def as_finite(values: Any, name: str) -> np.ndarray:
     """A float64 copy of finite real numbers."""
     try:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.checks import count
 from jaxmc.core.random import seed_words
-from jaxmc.markov.inputs import as_matrix, as_vector, count
+from jaxmc.markov.inputs import as_matrix, as_vector
 
 # An estimated ratio counts as under 1 if it is this many standard errors under it.
 _MARGIN = 3.0

@@ -1,7 +1,6 @@
 """Checking and preparing the arguments of `sample`."""
 
 import contextlib
-import operator
 import os
 import pathlib
 from typing import Any
@@ -31,14 +30,6 @@ class PerChain(Struct):
     positions: PyTree
 
 
-def count(name: str, value: Any, least: int) -> int:
-    """An argument that must be a plain integer."""
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and operator.index(value) >= least:
-            return operator.index(value)
-    raise ValueError(f"{name} must be an integer, at least {least}; got {value!r}.")
-
-
 def starts(kernel: Kernel, target: Target, position: PyTree, chains: int) -> tuple[PyTree, PyTree]:
     """One position in the kernel's dtypes, and the positions of all chains."""
     if isinstance(position, PerChain):
@@ -64,10 +55,6 @@ def gather_target(target: TargetLike, args: Any, constraints: PyTree) -> Target:
     if not isinstance(args, tuple | list):
         raise ValueError(f"args must be a tuple, such as (data,); got a {type(args).__name__}.")
     target = as_target(target)
-    if target.function is None:  # a model that is its own density
-        if args or constraints is not None:
-            raise ValueError(f"{type(target).__name__} takes neither args nor constraints.")
-        return target
     for name, value in (("args", args or None), ("constraints", constraints)):
         if value is not None and getattr(target, name):
             raise ValueError(f"{name} is given twice: to sample, and in the Target.")
@@ -80,7 +67,7 @@ def gather_target(target: TargetLike, args: Any, constraints: PyTree) -> Target:
 
 def bind_target(target: Target, position: PyTree) -> Target:
     """The target with its data on the device, and the user's function traced afresh."""
-    if (function := target.function) is not None:
+    if (function := target.function) is not None:  # else the model is its own density
         checked = detach(lambda x, *args: Target(function, args)(x), position, *target.args)
         target = target.replace(function=checked)
     target.space(position)  # names a faulty constraint before JAX trips over it

@@ -109,7 +109,7 @@ class Result(Struct):
         def of_leaf(x: AnyArray) -> AnyArray:
             xp = namespace(x)
             value = statistic(xp.moveaxis(xp.asarray(x), (batch_axes, batch_axes + 1), (0, 1)))
-            return value.astype(jnp.result_type(x, 0.0))
+            return value.astype(x.dtype if x.dtype.kind == "f" else jnp.result_type(float))
 
         return blank_if_invalid(jax.tree.map(of_leaf, values), self.valid)
 

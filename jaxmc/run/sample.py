@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree, is_traced
 from jaxmc.core.cache import Cache
+from jaxmc.core.checks import count
 from jaxmc.core.errors import SamplingError, SamplingWarning
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.random import seed_words
@@ -75,9 +76,9 @@ def sample(
     Warns:
         SamplingWarning: The run is doubtful. `Result.problems` has the findings.
     """
-    chains = inputs.count("chains", chains, 1)
-    draws, thin = inputs.count("draws", draws, 1), inputs.count("thin", thin, 1)
-    warmup = None if warmup is None else inputs.count("warmup", warmup, 0)
+    chains = count("chains", chains, 1)
+    draws, thin = count("draws", draws, 1), count("thin", thin, 1)
+    warmup = None if warmup is None else count("warmup", warmup, 0)
     target = inputs.gather_target(target, args, constraints)
     kernel = (target.default_kernel() or NUTS()) if kernel is None else kernel
     if not isinstance(kernel, Kernel):

@@ -15,6 +15,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.checks import count
 from jaxmc.core.conditioned import Conditioned
 from jaxmc.core.kernel import Atom, Kernel
 from jaxmc.core.random import Noise, NoiseShape, noise_from_key
@@ -22,7 +23,7 @@ from jaxmc.core.target import Point, Target, TargetLike
 from jaxmc.kernels.gibbs.gibbs import Conditional
 from jaxmc.kernels.metropolis.hastings import MetropolisHastings
 from jaxmc.run.entries import entry_names
-from jaxmc.run.inputs import count, gather_target
+from jaxmc.run.inputs import gather_target
 from jaxmc.testing.comparison import Snapshot, Verdict, compare, require_rate, strongest
 from jaxmc.testing.invariance import LEAST_CHAINS, as_key
 

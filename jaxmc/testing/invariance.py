@@ -9,12 +9,13 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.checks import count
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.position import as_arrays
 from jaxmc.core.random import seed_words
 from jaxmc.core.target import Point, Target, TargetLike
 from jaxmc.run.entries import entry_names, flat_entries
-from jaxmc.run.inputs import count, gather_target
+from jaxmc.run.inputs import gather_target
 from jaxmc.testing.comparison import Snapshot, Verdict, compare, require_rate, strongest
 
 LEAST_CHAINS = 256

@@ -15,6 +15,7 @@ from jaxmc.core.conditioned import Conditioned
 from jaxmc.core.coverage import real_block
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Atom
+from jaxmc.core.position import size_of
 from jaxmc.core.target import Point, Target, richest_view
 from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.tuning.starts import find_starts
@@ -45,7 +46,7 @@ class CompositeTuner(Tuner):
 
     @property
     def rows(self) -> int:
-        return min(tuner.rows for tuner in self.tuners.values())
+        return min((tuner.rows for tuner in self.tuners.values()), default=1)
 
     @property
     def num_gradients(self) -> Any:
@@ -73,7 +74,10 @@ class CompositeTuner(Tuner):
             own = Conditioned.within(target, atom.blocks, _first(positions))[0]
             return tuner.begin(seed, own, _observe(atom, tuner, target, positions), exact=True)[0]
 
-        tuner = self._updated(begin_part)
+        atoms, one = self.kernel.atoms(), _first(positions)
+        sizes = [size_of(Conditioned.within(target, atom.blocks, one)[1]) for atom in atoms]
+        tuner = self.replace(tuners={i: tuner for i, tuner in self.tuners.items() if sizes[i]})
+        tuner = tuner._updated(begin_part)
         return tuner.replace(is_fitting=jnp.bool_(True), own_gradients=cost), positions
 
     def entering(self, window: Window) -> Self:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arrays import is_traced, namespace
+from jaxmc.core.checks import require
 from jaxmc.core.kernel import Kernel
-from jaxmc.kernels.euclidean import require
 from jaxmc.kernels.gibbs.composite import Composite
 
 

@@ -17,7 +17,7 @@ from jaxmc.core.coverage import require_full_coverage
 from jaxmc.core.info import Info, totals
 from jaxmc.core.kernel import Atom, Kernel, VisitingKernel, noise_driven
 from jaxmc.core.lockstep import any_chain
-from jaxmc.core.position import as_arrays, precision, widened
+from jaxmc.core.position import as_arrays, precision, size_of, widened
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target, TargetLike
 from jaxmc.core.tuner import Tuner
@@ -107,6 +107,8 @@ class Composite(VisitingKernel):
                 position = part.conform(target, position)
                 continue
             block = Block.of(key, position)
+            if not size_of(block.get(position)):
+                continue
             own = part.conform(Conditioned.of(target, block, position), block.get(position))
             for piece, value in zip(block.pieces, jax.tree.leaves(own), strict=True):
                 position = widened(position, Block.of_leaves([piece.leaf]).put(position, [value]))
@@ -124,12 +126,10 @@ class Composite(VisitingKernel):
 
     def _shapes(self, target: Target, position: PyTree) -> list[NoiseShape]:
         """The noise of each visit, and last that of the choice."""
-        shapes = [
-            noise_driven(part).noise_shape(
-                *Conditioned.within(target, [] if key is None else [key], position)
-            )
-            for part, key in zip(self.parts, self._keys, strict=True)
-        ]
+        shapes = []
+        for part, key in zip(self.parts, self._keys, strict=True):
+            own = Conditioned.within(target, [] if key is None else [key], position)
+            shapes.append(noise_driven(part).noise_shape(*own) if size_of(own[1]) else NoiseShape())
         choice = NoiseShape(
             uniforms=int(self._probabilities is not None), dtype=precision(position)
         )
@@ -142,6 +142,8 @@ class Composite(VisitingKernel):
         else:
             block, rest = Block.of(key, point.position), point.position
             own = Point(block.get(rest), point.log_density)
+            if not size_of(own.position):
+                return point, Info()
             own, info = part.visit(noise, Conditioned.of(target, block, rest), own)
             point = Point(block.put(rest, own.position), own.log_density)
         return point, info.replace(log_density=None)

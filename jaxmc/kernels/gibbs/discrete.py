@@ -10,15 +10,15 @@ from jax import lax
 
 from jaxmc.core.accept import Barker, Rule, accept_or_reject
 from jaxmc.core.arrays import Array, PyTree, is_traced, select
+from jaxmc.core.checks import count, require
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.info import Info, faults_at
 from jaxmc.core.lockstep import repeat
-from jaxmc.core.position import as_arrays
+from jaxmc.core.position import as_arrays, size_of
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Target
 from jaxmc.core.tuner import Tuner
-from jaxmc.kernels.euclidean import is_count, require
 from jaxmc.kernels.gibbs.entrywise import EntrywiseKernel
 from jaxmc.tuning.integer import IntegerStepTuner
 
@@ -70,7 +70,7 @@ class IntegerStep(EntrywiseKernel):
         position = _whole_numbers(self, position, -np.inf, np.inf)
         if any(leaf.dtype == bool for leaf in jax.tree.leaves(position)):
             raise SamplingError("IntegerStep cannot move a boolean. Use BitFlip.")
-        size = sum(leaf.size for leaf in jax.tree.leaves(position))
+        size = size_of(position)
         if np.size(self.step_size) not in (1, size):
             raise ValueError(f"step_size must have 1 or {size} entries; got {self.step_size}.")
         return position
@@ -107,12 +107,7 @@ class Enumerate(EntrywiseKernel):
     categories: int = static()
 
     def validate(self) -> None:
-        require(
-            "categories",
-            self.categories,
-            f"an integer from 1 to {_MAX_CATEGORIES}",
-            lambda x: is_count(x) & (x <= _MAX_CATEGORIES),
-        )
+        count("categories", self.categories, 1, _MAX_CATEGORIES)
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
         position = _whole_numbers(self, position, 0, self.categories - 1)

@@ -13,7 +13,7 @@ from jaxmc.core.cache import Cache
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Kernel, noise_driven
 from jaxmc.core.lockstep import repeat
-from jaxmc.core.position import as_arrays, precision, widened
+from jaxmc.core.position import as_arrays, precision, size_of, widened
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target
 
@@ -61,7 +61,7 @@ class EntrywiseKernel(Kernel):
         raise NotImplementedError
 
     def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
-        size, dtype = sum(x.size for x in jax.tree.leaves(position)), precision(position)
+        size, dtype = size_of(position), precision(position)
         normals, uniforms, words, _ = self.entry_noise(dtype)
         return NoiseShape(size * normals, size * uniforms, size * words, dtype)
 

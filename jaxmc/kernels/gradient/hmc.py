@@ -8,10 +8,10 @@ from jax import lax
 
 from jaxmc.core.accept import accept_or_reject, guard
 from jaxmc.core.arrays import PyTree, namespace
+from jaxmc.core.checks import is_count, require
 from jaxmc.core.info import Info
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target, Unconstrained
-from jaxmc.kernels.euclidean import is_count, require
 from jaxmc.kernels.gradient.hamiltonian import DIVERGENCE, Dynamics, HamiltonianKernel
 from jaxmc.tuning.mixing import Mixing
 

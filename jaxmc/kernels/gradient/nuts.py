@@ -16,12 +16,12 @@ from jax import lax
 
 from jaxmc.core.accept import guard
 from jaxmc.core.arrays import Array, PyTree, namespace, select
+from jaxmc.core.checks import count, require
 from jaxmc.core.info import Info, faults_at
 from jaxmc.core.lockstep import any_chain, set_row
 from jaxmc.core.random import Noise, NoiseShape, threefry, unit_interval
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Target, Unconstrained
-from jaxmc.kernels.euclidean import is_count, require
 from jaxmc.kernels.gradient.hamiltonian import DIVERGENCE, Dynamics, HamiltonianKernel, Phase
 from jaxmc.tuning.mixing import Mixing
 
@@ -76,12 +76,7 @@ class NUTS(HamiltonianKernel):
 
     def validate(self) -> None:
         super().validate()
-        require(
-            "max_depth",
-            self.max_depth,
-            "an integer from 1 to 20",
-            lambda x: is_count(x) & (x <= _MAX_DEPTH),
-        )
+        count("max_depth", self.max_depth, 1, _MAX_DEPTH)
         require("min_length", self.min_length, "zero or more", lambda x: x >= 0)
 
     def transition(self, noise: Noise, target: Unconstrained, state: Point) -> tuple[Point, Info]:

@@ -10,12 +10,13 @@ from jax import lax
 
 from jaxmc.core.accept import accept_or_reject
 from jaxmc.core.arrays import Array, PyTree, matmul, namespace
+from jaxmc.core.checks import require
 from jaxmc.core.info import Fault, Info
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.struct import Struct
 from jaxmc.core.target import Point, Target, Unconstrained
 from jaxmc.core.tuner import Tuner
-from jaxmc.kernels.euclidean import EuclideanKernel, require
+from jaxmc.kernels.euclidean import EuclideanKernel
 
 
 class HitAndRun(EuclideanKernel):

@@ -12,11 +12,11 @@ from jax import lax
 
 from jaxmc.core.accept import METROPOLIS, Rule, accept_or_reject, guard
 from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.checks import count
 from jaxmc.core.info import Info, faults_at
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Target, Unconstrained
-from jaxmc.kernels.euclidean import is_count, require
 from jaxmc.kernels.metropolis.hastings import MetropolisHastings
 from jaxmc.kernels.metropolis.random_walk import RandomWalk
 
@@ -37,7 +37,7 @@ class MultipleTry(RandomWalk):
 
     def validate(self) -> None:
         super().validate()
-        _require_tries(self.tries)
+        count("tries", self.tries, 1, _MAX_TRIES)
 
     def transition(self, noise: Noise, target: Unconstrained, state: Point) -> tuple[Point, Info]:
         def trial(normal: Array, origin: Point) -> tuple[Point, Array]:
@@ -67,7 +67,7 @@ class MultipleTryHastings(MetropolisHastings):
 
     def validate(self) -> None:
         super().validate()
-        _require_tries(self.tries)
+        count("tries", self.tries, 1, _MAX_TRIES)
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         def trial(key: Array, origin: Point) -> tuple[Point, Array]:
@@ -104,8 +104,3 @@ def _try_several(
     state, info = accept_or_reject(uniforms[0], log_ratio, proposal, state, rule)
     faults = lax.reduce_or(jax.vmap(faults_at)(points), (0,))
     return state, info.replace(faults=faults)
-
-
-def _require_tries(tries: int) -> None:
-    wanted = f"an integer from 1 to {_MAX_TRIES}"
-    require("tries", tries, wanted, lambda x: is_count(x) & (x <= _MAX_TRIES))

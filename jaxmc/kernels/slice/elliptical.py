@@ -8,11 +8,12 @@ from jax import lax
 
 from jaxmc.core.accept import guard
 from jaxmc.core.arrays import Array, PyTree, is_traced, matmul, namespace, select
+from jaxmc.core.checks import require
 from jaxmc.core.info import Fault, Info, faults_at
 from jaxmc.core.lockstep import any_chain
 from jaxmc.core.random import Noise, NoiseShape, threefry, unit_interval
 from jaxmc.core.target import Point, Target
-from jaxmc.kernels.euclidean import RealKernel, require
+from jaxmc.kernels.euclidean import RealKernel
 from jaxmc.kernels.slice.line import MAX_REJECTIONS
 
 

@@ -12,11 +12,12 @@ from jax import lax
 
 from jaxmc.core.accept import guard
 from jaxmc.core.arrays import Array, PyTree, select
+from jaxmc.core.checks import is_count, require
 from jaxmc.core.info import Fault, Info, faults_at
 from jaxmc.core.lockstep import any_chain
 from jaxmc.core.random import Noise, NoiseShape, threefry, unit_interval
 from jaxmc.core.target import Point, Target, Unconstrained
-from jaxmc.kernels.euclidean import EuclideanKernel, is_count, require
+from jaxmc.kernels.euclidean import EuclideanKernel
 
 # Each rejection shrinks a bracket by a factor of about 1.6.
 MAX_REJECTIONS = 100
@@ -40,6 +41,7 @@ class _Sweep(NamedTuple):
     lines_done: Array
     point: Point
     line: _Line
+    opens_line: Array
     first_hits: Array
     faults: Array
     truncated: Array
@@ -71,18 +73,19 @@ class Slice(EuclideanKernel):
         require(
             "max_steps",
             self.max_steps,
-            f"a power of two up to {4**_SPARE_BITS}",
-            lambda x: is_count(x) and (x & (x - 1) == 0) & (x <= 4**_SPARE_BITS),
+            f"a power of two from 2 to {4**_SPARE_BITS}",
+            lambda x: is_count(x) and (x & (x - 1) == 0) & (x >= 2) & (x <= 4**_SPARE_BITS),
         )
 
     def transition(self, noise: Noise, target: Unconstrained, state: Point) -> tuple[Point, Info]:
         lines = state.coordinates.size if self.along == "coordinates" else 1
         start = _Sweep(
             ticks=jnp.uint32(0),
-            words=(noise.words[4], noise.words[5]),
+            words=(noise.words[2], noise.words[3]),
             lines_done=jnp.int32(0),
             point=state.replace(position=None),
             line=self._new_line(noise.words[2], noise.words[3], noise.normal.dtype),
+            opens_line=jnp.bool_(False),
             first_hits=jnp.int32(0),
             faults=jnp.int32(0),
             truncated=jnp.bool_(False),
@@ -101,7 +104,7 @@ class Slice(EuclideanKernel):
         )
 
     def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
-        shape = super().noise_shape(target, position)._replace(uniforms=0, words=6)
+        shape = super().noise_shape(target, position)._replace(uniforms=0, words=4)
         return shape if self.along == "directions" else shape._replace(normals=0)
 
     def default_step_size(self, size: int) -> float:
@@ -123,7 +126,9 @@ class Slice(EuclideanKernel):
 
     def _tick(self, noise: Noise, target: Unconstrained, lines: int, sweep: _Sweep) -> _Sweep:
         """Test one end of the bracket, or one draw from it. A finished chain runs along."""
-        line, x, active = sweep.line, sweep.point.coordinates, sweep.lines_done < lines
+        x, active = sweep.point.coordinates, sweep.lines_done < lines
+        # A line's first tick tests an end, so the words serve either a new line or a draw.
+        line = select(sweep.opens_line, self._new_line(*sweep.words, x.dtype), sweep.line)
         at_left = line.left_steps > 0
         at_right = ~at_left & (line.right_steps > 0)
         drawing = ~at_left & ~at_right
@@ -150,16 +155,15 @@ class Slice(EuclideanKernel):
             right_steps=jnp.where(at_right, inside * (line.right_steps - 1), line.right_steps),
             rejections=line.rejections + miss,
         )
-        # A draw that ends a line has used this tick's words, so the next line takes the next ones.
-        fresh = self._new_line(*threefry(noise.words, sweep.ticks, jnp.uint32(1)), x.dtype)
-        is_widest = (line.right - line.left > self.max_steps - 0.5) & (self.max_steps > 1)
+        is_widest = line.right - line.left > self.max_steps - 0.5
         faults = faults_at(trial) | jnp.where(gives_up, int(Fault.LOOP_CAP), 0)
         return _Sweep(
             ticks=sweep.ticks + 1,
             words=threefry(noise.words, sweep.ticks, jnp.uint32(0)),
             lines_done=sweep.lines_done + (hit | gives_up),
             point=select(hit, trial.replace(position=None), sweep.point),
-            line=select(hit | gives_up, fresh, narrowed),
+            line=narrowed,
+            opens_line=hit | gives_up,
             first_hits=sweep.first_hits + (hit & (line.rejections == 0)),
             faults=sweep.faults | jnp.where(active, faults, 0).astype(jnp.int32),
             truncated=sweep.truncated | (active & is_widest),
