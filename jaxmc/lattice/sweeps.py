@@ -1,0 +1,107 @@
+"""Sweeps that update every site, one colour at a time."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+
+from jaxmc.core.accept import METROPOLIS
+from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.info import Info
+from jaxmc.core.position import precision
+from jaxmc.core.random import Noise, NoiseShape
+from jaxmc.core.struct import static
+from jaxmc.core.target import Point, Target, TargetLike, as_target
+from jaxmc.lattice.kernel import LatticeKernel, arrived
+from jaxmc.lattice.model import Bonds, LatticeModel, as_model, unless_spoilt
+from jaxmc.lattice.packed import PackedSpins, can_pack, heat_bath_bits, metropolis_bits
+
+
+class Sweep(LatticeKernel):
+    """The base of sweeps, which differ in how they update the sites of one colour."""
+
+    packed: bool = static(default=True)
+
+    _uniforms_per_site: ClassVar[int]
+    _bit_rule: ClassVar[Any]
+
+    def _update(self, model: LatticeModel, uniforms: Array, bonds: Bonds, old: Array) -> Array:
+        raise NotImplementedError
+
+    def validate(self) -> None:
+        if not isinstance(self.packed, bool):
+            raise ValueError(f"packed must be True or False; got {self.packed!r}.")
+
+    def init(self, target: TargetLike, position: PyTree) -> Any:
+        target = as_target(target)
+        position = jnp.asarray(self.conform(target, position))
+        return (
+            PackedSpins.of(target, position) if self._packs(target) else target.evaluate(position)
+        )
+
+    def adopt(self, target: Target, point: Point) -> Any:
+        return PackedSpins.of(target, point.position) if self._packs(target) else point
+
+    def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
+        if self._packs(target):
+            return NoiseShape(words=2)
+        return NoiseShape(
+            uniforms=self._uniforms_per_site * position.size, dtype=precision(position)
+        )
+
+    def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
+        model = as_model(target, self)
+        if self._packs(model):
+            new = state.swept(model, type(self)._bit_rule, noise.words)
+            value = unless_spoilt(new.log_density, state)
+            return new.replace(log_density=value), Info(log_density=value)
+        uniforms = noise.uniform.reshape(-1, *model.shape)
+
+        def update(colour: Any, mask: Array, old: Array) -> Array:
+            new = self._update(model, uniforms, model.bonds_of(colour, old), old)
+            return jnp.where(mask, new.astype(old.dtype), old)
+
+        return arrived(model, model.geometry.by_colour(update, state.position), state)
+
+    def _packs(self, target: Target) -> bool:
+        return can_pack(as_model(target, self)) and self.packed
+
+
+class HeatBath(Sweep):
+    """Draw each site from its law given its neighbours, a colour at a time (Glauber, 1963).
+
+    It leaves any lattice model invariant and is ergodic at every temperature, but it is not
+    reversible. A step is one sweep. Near a critical point it needs about `L ** 2` sweeps to forget
+    a lattice of side `L`, and in an ordered phase it keeps its sign; `SwendsenWang` does neither.
+
+    Attributes:
+        packed: Whether to keep 32 spins in a word where the model allows it: on a grid with no
+            odd periodic side, with a uniform field, and with couplings of ±1.
+    """
+
+    _uniforms_per_site = 1
+    _bit_rule = staticmethod(heat_bath_bits)
+
+    def _update(self, model: LatticeModel, uniforms: Array, bonds: Bonds, old: Array) -> Array:
+        return model.redraw(uniforms[0], bonds, model.tilt)
+
+
+class MetropolisSweep(Sweep):
+    """Propose another value at each site, a colour at a time (Metropolis et al., 1953).
+
+    It is invariant but not reversible, and a step is one sweep. A change that costs nothing is
+    taken half of the time, because certain flips in a fixed order would cycle for ever. It mixes
+    faster than `HeatBath` near and below a critical point, and very slowly when `beta` is nearly 0.
+
+    Attributes:
+        packed: As for `HeatBath`.
+    """
+
+    _uniforms_per_site = 2
+    _bit_rule = staticmethod(metropolis_bits)
+
+    def _update(self, model: LatticeModel, uniforms: Array, bonds: Bonds, old: Array) -> Array:
+        new = model.propose(uniforms[0], old).astype(old.dtype)
+        own = model.site_term(new) - model.site_term(old)
+        log_ratio = model.strength * (bonds(new) - bonds(old)) + model.tilt * own
+        chance = jnp.where(log_ratio == 0, 0.5, METROPOLIS(log_ratio))
+        return jnp.where(uniforms[1] < chance, new, old)
