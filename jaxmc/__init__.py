@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from jaxmc import constraints, diagnostics
 from jaxmc.core.accept import Barker, Hastings, Metropolis, accept_or_reject
-from jaxmc.core.errors import SamplingError, SamplingWarning
+from jaxmc.core.errors import Problem, SamplingError, SamplingWarning
 from jaxmc.core.info import Fault, Info
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.layered import Members
 from jaxmc.core.metric import DenseMetric, DiagonalMetric, LowRankMetric, Metric
+from jaxmc.core.path import Reference
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target
 from jaxmc.kernels.euclidean import EuclideanKernel
@@ -26,8 +28,9 @@ from jaxmc.kernels.metropolis.random_walk import CoordinateWalk, RandomWalk
 from jaxmc.kernels.slice.elliptical import EllipticalSlice
 from jaxmc.kernels.slice.exact import ExactSlice
 from jaxmc.kernels.slice.line import Slice
+from jaxmc.kernels.tempering.parallel import ParallelTempering
+from jaxmc.kernels.tempering.simulated import AtLevel, SimulatedTempering
 from jaxmc.run.inputs import PerChain
-from jaxmc.run.problems import Problem
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
 from jaxmc.run.summary import Summary
@@ -39,6 +42,7 @@ __all__ = [
     "HMC",
     "MALA",
     "NUTS",
+    "AtLevel",
     "AuxiliaryHastings",
     "Barker",
     "BitFlip",
@@ -61,6 +65,7 @@ __all__ = [
     "IntegerStep",
     "Kernel",
     "LowRankMetric",
+    "Members",
     "Metric",
     "Metropolis",
     "MetropolisHastings",
@@ -69,14 +74,17 @@ __all__ = [
     "MultipleTryHastings",
     "Noise",
     "NoiseShape",
+    "ParallelTempering",
     "PerChain",
     "Point",
     "Polytope",
     "Problem",
     "RandomWalk",
+    "Reference",
     "Result",
     "SamplingError",
     "SamplingWarning",
+    "SimulatedTempering",
     "Slice",
     "Summary",
     "Target",

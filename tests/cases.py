@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln
 from jax.scipy.stats import norm
+from scipy import special
 
 import jaxmc as mc
-from tests.helpers import drift, log_drift, skewed, skewed_draws
+from tests.helpers import MIX, SHAPES, UNMIX, drift, log_drift, skewed, skewed_draws
 
 CHAINS = 16_384
 DENSE = mc.DenseMetric(np.array([[0.9, 0.0], [0.5, 0.7]]))
@@ -87,6 +88,27 @@ def draw_rate(key, p):
     return jax.random.gamma(key, p["label"] + 2.0 + p["counts"].sum()) / 3
 
 
+def log_gammas(shapes, rates):
+    """Exact draws on each rung, where `skewed` has these shapes and rates."""
+    return (np.log(RNG.gamma(shapes, 1 / rates, (CHAINS, *shapes.shape))) @ MIX.T).astype("f")
+
+
+def log_other_gammas(x):
+    y = UNMIX @ x
+    return jnp.sum(y - jnp.exp(y) / 4 - np.log(4)) - np.log(np.linalg.det(MIX))
+
+
+def draw_other_gammas(key):
+    return MIX @ jnp.log(4 * jax.random.exponential(key, (2,)))
+
+
+OTHER_GAMMAS = mc.Reference(log_other_gammas, draw_other_gammas)
+BETAS, ALONG = np.array([0.3, 0.55, 1.0]), np.array([[0.0], [0.3], [1.0]])
+HEATED = log_gammas(BETAS[:, None] * SHAPES, BETAS[:, None])
+ON_PATH = log_gammas(1 - ALONG + ALONG * SHAPES, (1 - ALONG) / 4 + ALONG)
+LOG_MASSES = np.array([(special.gammaln(b * SHAPES) - b * SHAPES * np.log(b)).sum() for b in BETAS])
+LEVELS = RNG.integers(3, size=CHAINS)
+
 MIXED = mc.Target(mixed, constraints={"rate": mc.constraints.positive})
 DISCRETE = {"bits": mc.BitFlip(), "label": mc.Enumerate(3), "counts": mc.IntegerStep(1.5)}
 TRIANGLE = mc.Polytope([[-1, 0], [0, -1], [1, 2]], [0, 0, 2])
@@ -101,6 +123,21 @@ CASES = {name: (kernel, skewed, SKEWED) for name, kernel in ON_SKEWED.items()} |
         mc.Gibbs(DISCRETE | {"rate": mc.Conditional(draw_rate), "x": mc.MALA(2.0)}, "random"),
         MIXED,
         mixed_draws(CHAINS),
+    ),
+    "ParallelTempering": (
+        mc.ParallelTempering(mc.MALA(0.7), betas=[0.0, 0.3, 1.0], reference=OTHER_GAMMAS),
+        skewed,
+        mc.Members(ON_PATH),
+    ),
+    "ParallelTempering by random swaps": (
+        mc.ParallelTempering(mc.RandomWalk(1.5), betas=BETAS, swaps="random"),
+        skewed,
+        mc.Members(HEATED),
+    ),
+    "SimulatedTempering": (
+        mc.SimulatedTempering(mc.RandomWalk(1.5), betas=BETAS, log_constants=LOG_MASSES),
+        skewed,
+        mc.AtLevel(HEATED[np.arange(CHAINS), LEVELS], LEVELS),
     ),
     "HitAndRun on chords": (
         mc.HitAndRun(chord=TRIANGLE.chord, metric=DENSE),

@@ -26,7 +26,8 @@ LAYERS = {
             ["kernels"],
             ["lattice"],
             ["run"],
-            ["imputation", "testing"],
+            ["estimate", "imputation", "testing"],
+            ["tours"],
         ]
     )
     for name in names

@@ -27,7 +27,7 @@ def catch_up(cache: Cache, target: Target, point: Point) -> tuple[Point, Info]:
         return Point(position, None), Info()
     needs_gradient = cache == Cache.GRADIENT and point.gradient is None
     if cache == Cache.DENSITY:
-        point = target.evaluate(position) if is_stale else Point(position, point.log_density)
+        point = target.evaluate(position) if is_stale else point.at(position)
     else:
         view = target.unconstrained(position, cache == Cache.GRADIENT)
         if point.coordinates is None:
@@ -37,7 +37,7 @@ def catch_up(cache: Cache, target: Target, point: Point) -> tuple[Point, Info]:
         if is_stale or needs_gradient:
             point = view.evaluate(point.coordinates).replace(position=position)
         elif cache == Cache.COORDINATES:
-            point = point.replace(gradient=None)
+            point = point.replace(gradient=None, term_gradients=None)
     # Only an exact draw leaves the density unknown, and nothing has checked where it landed.
     fault = jnp.where(jnp.isfinite(point.log_density), 0, jnp.int32(Fault.BAD_DRAW))
     return point, Info(

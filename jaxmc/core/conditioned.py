@@ -54,11 +54,14 @@ class Conditioned(Target):
         return target, position
 
     def __call__(self, position: PyTree) -> Array:
+        return self.with_terms(position)[0]
+
+    def with_terms(self, position: PyTree) -> tuple[Array, PyTree]:
         joint = self.block.put(self.rest, position)
-        value, leaves = self.function(joint), jax.tree.leaves(joint)
+        (value, terms), leaves = self.function.with_terms(joint), jax.tree.leaves(joint)
         for leaf, constraint in self.walls.items():
             value = jnp.where(constraint.contains(leaves[leaf]), value, -jnp.inf)
-        return value
+        return value, terms
 
     def logdensity(self, point: Point) -> Array:
         return self.function.logdensity(point)

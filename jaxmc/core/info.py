@@ -20,6 +20,7 @@ class Fault(enum.IntFlag):
     NAN_GRADIENT = 8
     BAD_DRAW = 16  # a user's exact draw fell where it cannot
     LOOP_CAP = 32  # a loop gave up, and the state stayed
+    NAN_BIN = 64  # the value that a flat-histogram kernel bins by was NaN
 
 
 def faults_at(point: Point) -> Array:
@@ -48,6 +49,7 @@ class Info(Struct):
         truncated: Whether the trajectory was cut off by its limit.
         parts: For a composite, the `Info` of each part. Where a part was not chosen, its floats
             are NaN and the rest is zero.
+        extras: By name, the statistics that only one method has.
     """
 
     acceptance_rate: Any = None
@@ -61,6 +63,7 @@ class Info(Struct):
     tree_depth: Any = None
     truncated: Any = None
     parts: Any = None
+    extras: Any = None
 
 
 def totals(*infos: Info) -> dict[str, Any]:
@@ -73,3 +76,14 @@ def totals(*infos: Info) -> dict[str, Any]:
     }
     found = {name: [x for i in infos if (x := getattr(i, name)) is not None] for name in rules}
     return {name: functools.reduce(rules[name], xs) for name, xs in found.items() if xs}
+
+
+def summed(info: Info) -> dict[str, Any]:
+    """`totals` of the moves of several members, whose `Info`s are stacked on a first axis."""
+    rules: dict[str, Any] = {
+        "faults": jnp.bitwise_or.reduce,
+        "num_gradients": functools.partial(jnp.sum, dtype=jnp.int32),
+        "diverging": jnp.any,
+        "truncated": jnp.any,
+    }
+    return {name: f(x) for name, f in rules.items() if (x := getattr(info, name)) is not None}

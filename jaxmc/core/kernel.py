@@ -1,13 +1,16 @@
 """The interface of a Markov kernel."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import AnyArray, Array, PyTree
 from jaxmc.core.block import BlockKey
 from jaxmc.core.cache import Cache, catch_up
+from jaxmc.core.errors import Problem, SamplingError
 from jaxmc.core.info import Info, totals
+from jaxmc.core.layered import Extended, start_of
 from jaxmc.core.position import as_arrays
 from jaxmc.core.random import Noise, NoiseShape, noise_from_key
 from jaxmc.core.struct import Struct
@@ -30,6 +33,20 @@ class Atom(NamedTuple):
     share: float = 1.0
 
 
+class Pilot(NamedTuple):
+    """A run of another kernel that serves as a kernel's warm-up.
+
+    Attributes:
+        draws: How many steps it takes after its own warm-up.
+        conclude: `conclude(tuned kernel, estimates, states)` gives the kernel to sample with, and
+            the start of each chain.
+    """
+
+    kernel: "Kernel"
+    draws: int
+    conclude: Callable[[Any, dict[str, Any], Any], tuple["Kernel", PyTree]]
+
+
 class Kernel(Struct):
     """A Markov transition, written for one chain. Its numbers are pytree leaves.
 
@@ -37,6 +54,11 @@ class Kernel(Struct):
     in bulk, which is several times faster on a cheap density, it defines `noise_shape` and
     `move` instead.
     """
+
+    # Whether it draws from a formula for one target, instead of reading the density it is handed.
+    knows_target: ClassVar[bool] = False
+    # Whether it can start from an `Extended` position, such as `Members`.
+    takes_extended: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self.validate()
@@ -52,14 +74,19 @@ class Kernel(Struct):
     def init(self, target: TargetLike, position: PyTree) -> Point:
         """The state of a chain that stands at `position`."""
         target = as_target(target)
+        require_start(self, position)
         point = Point(self.conform(target, position), None)
         return catch_up(max(self.cache, Cache.DENSITY), target, point)[0]
 
     def step(self, key: Array, target: TargetLike, state: Point) -> tuple[Point, Info]:
         """One transition. It is pure, so it works under `jit`, `vmap` and `lax.scan`."""
         target = as_target(target)
-        noise = noise_from_key(key, self.noise_shape(target, state.position))
+        noise = noise_from_key(key, self.noise_shape(target, start_of(state)))
         return self.move(noise, target, state)
+
+    def resolved(self, target: Target, position: PyTree) -> Self:
+        """The kernel with the parts whose default depends on the target. `sample` asks first."""
+        return self
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
         """The position as arrays, in the dtypes that this kernel's states have."""
@@ -105,6 +132,34 @@ class Kernel(Struct):
     def atoms(self) -> list[Atom]:
         """The simple kernels that it is made of."""
         return [Atom(self)]
+
+    def pilot(self, target: Target, position: PyTree) -> Pilot | None:
+        """The run that `sample` makes in place of this kernel's warm-up, if there is one."""
+        return None
+
+    def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
+        """`Result.estimates`, from the last states `[chain, ...]` and the `Info` `[chain, draw]`.
+
+        Outside a trace those are NumPy arrays.
+        """
+        return {}
+
+    def findings(self, estimates: dict[str, Any]) -> list[Problem]:
+        """What these estimates, as NumPy arrays, show to be doubtful about a run."""
+        return []
+
+    def weights_for(self, values: AnyArray, log_weights: AnyArray) -> AnyArray:
+        """The log weights with which to average each row of `[entry, n]`, from the raw `[n]`."""
+        return log_weights
+
+
+def require_start(kernel: Kernel, position: PyTree) -> None:
+    """Raise if the kernel has no use for this kind of start."""
+    if isinstance(position, Extended) and not kernel.takes_extended:
+        raise SamplingError(
+            f"{type(kernel).__name__} cannot start from {type(position).__name__}. For a start for "
+            "each chain, use PerChain."
+        )
 
 
 class VisitingKernel(Kernel):

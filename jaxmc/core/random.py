@@ -7,7 +7,7 @@ kernel states how much noise a step needs, and is handed noise made that way for
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -80,6 +80,18 @@ class NoiseShape(NamedTuple):
     def size(self) -> int:
         return self.normals + self.uniforms + self.words
 
+    def times(self, count: int) -> "NoiseShape":
+        """The noise of `count` such steps; see `Noise.rows`."""
+        return NoiseShape(
+            count * self.normals, count * self.uniforms, count * self.words, self.dtype
+        )
+
+    @classmethod
+    def total(cls, shapes: Sequence["NoiseShape"], dtype: Any) -> "NoiseShape":
+        """The noise of several different steps; see `Noise.shared_out`."""
+        normals, uniforms, words, _ = zip(*shapes, strict=True)
+        return cls(sum(normals), sum(uniforms), sum(words), dtype)
+
 
 class Noise(Struct):
     """The random numbers of one step.
@@ -98,6 +110,19 @@ class Noise(Struct):
     def key(self) -> Array:
         """A key for `jax.random`, made of the first two words."""
         return jax.random.wrap_key_data(self.words[:2], impl="threefry2x32")
+
+    def rows(self, count: int) -> "Noise":
+        """Equal shares for `count` steps, on a first axis."""
+        return jax.tree.map(lambda x: x.reshape(count, x.size // count), self)
+
+    def shared_out(self, shapes: Sequence[NoiseShape]) -> list["Noise"]:
+        """A share of each of these shapes."""
+        ends = np.cumsum([shape[:3] for shape in shapes], axis=0).T
+        columns = (jnp.split(x, e[:-1]) for x, e in zip(jax.tree.leaves(self), ends, strict=True))
+        return [
+            Noise(normal.astype(shape.dtype), uniform.astype(shape.dtype), words)
+            for shape, normal, uniform, words in zip(shapes, *columns, strict=True)
+        ]
 
 
 def draw_noise(seed: Array, step: Array, chain: Array, shape: NoiseShape, axis: int) -> Noise:

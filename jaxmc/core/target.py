@@ -22,6 +22,8 @@ class Point(Struct):
         coordinates: The flat unconstrained vector, for kernels that move in it.
         log_jacobian: The constraints' term, if the point has coordinates and constraints.
         gradient: The gradient of both terms in the coordinates, for kernels that need it.
+        terms: For a `Reweighted` target, the raw parts of the log density.
+        term_gradients: The parts of the gradient, if that changes with the weights too.
     """
 
     position: PyTree
@@ -29,6 +31,12 @@ class Point(Struct):
     coordinates: Any = None
     log_jacobian: Any = None
     gradient: Any = None
+    terms: Any = None
+    term_gradients: Any = None
+
+    def at(self, position: PyTree) -> "Point":
+        """Its density alone, for another view of the same position: a block, or the whole."""
+        return Point(position, self.log_density, terms=self.terms)
 
 
 def as_scalar(value: Any, source: str, position: PyTree) -> Array:
@@ -64,12 +72,16 @@ class Target(Struct):
             value = self.function(position, *self.args)
         return as_scalar(value, "The log density", position)
 
+    def with_terms(self, position: PyTree) -> tuple[Array, PyTree]:
+        """The log density, and the `Point.terms` that it is made of."""
+        return self(position), None
+
     def evaluate(self, position: PyTree) -> Point:
         """One density call in the user's space. Outside a constraint the value is `-inf`."""
-        value = self(position)
+        value, terms = self.with_terms(position)
         if self.constraints is not None:
             value = jnp.where(self.space(position).violations(position).any(), -jnp.inf, value)
-        return Point(position, value)
+        return Point(position, value, terms=terms)
 
     def logdensity(self, point: Point) -> Array:
         """The log density at an evaluated point."""
@@ -101,7 +113,8 @@ class Unconstrained(Struct):
     def evaluate(self, coordinates: Array) -> Point:
         """One density call."""
         position, log_jacobian = self.space.constrain(coordinates)
-        return Point(position, self.target(position), coordinates, log_jacobian)
+        value, terms = self.target.with_terms(position)
+        return Point(position, value, coordinates, log_jacobian, terms=terms)
 
     def logdensity(self, point: Point) -> Array:
         """The log density of the coordinates at an evaluated point."""

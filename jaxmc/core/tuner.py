@@ -66,8 +66,11 @@ class Tuner(Struct):
         """Untraced only: a window that it would like to have before the next planned one."""
         return None
 
-    def as_part(self) -> Self:
-        """The tuner for a part of a composite, where other kernels move the chains too."""
+    def as_part(self, same_structure: bool = False) -> Self:
+        """The tuner for a kernel that is not alone in moving the chains.
+
+        With `same_structure`, `after_window` must keep its pytree structure, as on a ladder.
+        """
         return self
 
     def observe(self, target: Target, position: PyTree) -> Point:
@@ -97,6 +100,14 @@ class Tuner(Struct):
     def after_window(self, target: Target, states: Point, window: Window) -> Self:
         """Learn from a window before `Stage.SETTLE`. Untraced, the structure may change."""
         return self
+
+    def trimmed(self) -> Self:
+        """Untraced only, after `begin`: the tuner without what it has found that it cannot use."""
+        return self
+
+    def restart(self, target: Target, states: Any, window: Window) -> Any:
+        """The states to go on from after `after_window`, if that has put them out of date."""
+        return states
 
     def finish(self, given: Any) -> Any:
         """The kernel as the user gave it, with the settings that were tuned filled in."""

@@ -1,7 +1,5 @@
 """Raising on what is wrong or, where tracing prevents that, marking it."""
 
-import contextlib
-import operator
 from collections.abc import Callable
 from typing import Any
 

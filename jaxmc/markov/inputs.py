@@ -1,7 +1,6 @@
 """Checking matrices and laws, and bringing them to float64."""
 
 import contextlib
-import operator
 from typing import Any
 
 import numpy as np

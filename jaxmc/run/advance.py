@@ -27,10 +27,11 @@ class Counts(NamedTuple):
     nan_gradients: Any
     bad_draws: Any
     capped_loops: Any
+    nan_bins: Any
 
 
 class Chunk(NamedTuple):
-    """The outcome of some steps. `rows` holds draws and their `Info`; see `chains_first`."""
+    """The outcome of some steps. `rows` holds `Kept` draws and their `Info`; see `chains_first`."""
 
     tuner: Tuner
     states: Point
@@ -54,7 +55,7 @@ def advance(
             )
             states, info = batch.move(tuner.kernel, mine, states)
             tuner = _after_step(tuner, info, window.stage < int(Stage.SAMPLE))
-            return tuner, states, counts + _tally(info, states), info
+            return tuner, states, counts + _tally(info, batch.chains), info
 
         row = lax.div(step - window.start, window.thin)
         end = jnp.minimum(window.start + (row + 1) * window.thin, last_of_block(first))
@@ -108,7 +109,7 @@ def _after_step(tuner: Tuner, info: Info, tuning: Array) -> Tuner:
     return jax.tree.unflatten(treedef, [chosen.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
-def _tally(info: Info, states: Point) -> Array:
+def _tally(info: Info, chains: int) -> Array:
     faults = 0 if info.faults is None else info.faults
     counts = Counts(
         gradients=info.num_gradients,
@@ -119,6 +120,7 @@ def _tally(info: Info, states: Point) -> Array:
         nan_gradients=(faults & int(Fault.NAN_GRADIENT)) > 0,
         bad_draws=(faults & int(Fault.BAD_DRAW)) > 0,
         capped_loops=(faults & int(Fault.LOOP_CAP)) > 0,
+        nan_bins=(faults & int(Fault.NAN_BIN)) > 0,
     )
-    zero = jnp.zeros(len(states.log_density), jnp.int32)
+    zero = jnp.zeros(chains, jnp.int32)
     return jnp.stack([zero if x is None else zero + jnp.asarray(x, jnp.int32) for x in counts])

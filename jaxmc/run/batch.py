@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxmc.core.arrays import Array, PyTree, namespace
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Kernel, noise_driven
+from jaxmc.core.layered import Ensemble, Layered, start_of
 from jaxmc.core.random import Noise, draw_noise
 from jaxmc.core.struct import Struct, static
 from jaxmc.core.target import Point, Target
@@ -38,6 +39,13 @@ class Job(Struct):
     may_mark: bool = static(default=False)
 
 
+class Kept(NamedTuple):
+    """What is stored of a state. For a population, both have an axis of members."""
+
+    draws: PyTree
+    log_weights: Any
+
+
 class Batch:
     """The traced parts of a job's loop. They keep the chains on `axis`, the first or the last.
 
@@ -50,7 +58,7 @@ class Batch:
     def __init__(self, job: Job, kernel: Kernel, states: Point) -> None:
         self._job, self.chains, self.axis = job, len(states.log_density), _chain_axis(states)
         one = jax.tree.map(lambda x: x[0], states)
-        self._shape = noise_driven(kernel).noise_shape(job.target, one.position)
+        self._shape = noise_driven(kernel).noise_shape(job.target, start_of(one))
         if self.chains * self._shape.size > 2**32:  # the generator's counter would wrap
             raise ValueError(
                 f"A step of {self.chains} chains needs {self.chains * self._shape.size:,} random "
@@ -91,8 +99,16 @@ class Batch:
             return jax.vmap(one_chain, (None, 0, 0))(kernel, noise, states)
         return vmap_last(one_chain, kernel, noise, states, tile=xla_cpu.tile(self.chains))
 
-    def _keep(self, states: Point) -> PyTree:
-        keep = functools.partial(recorded, self._job.record or (lambda x: x))
+    def _keep(self, states: Point) -> Kept:
+        record = functools.partial(recorded, self._job.record or (lambda x: x))
+
+        def keep(state: Any) -> Kept:
+            if not isinstance(state, Layered):
+                return Kept(record(state), None)
+            if isinstance(state, Ensemble) and state.is_pooled:
+                return Kept(jax.vmap(record)(state.members), state.log_weight)
+            return Kept(record(state.shown), state.log_weight)
+
         return jax.vmap(keep, self.axis, self.axis)(states)
 
 
@@ -108,9 +124,5 @@ def _chain_axis(states: Point) -> int:
     if chains < 8:
         return 0
     # Other states may have to build their position, which can be huge.
-    positions = states.position if type(states) is Point else jax.eval_shape(_position, states)
+    positions = states.position if type(states) is Point else jax.eval_shape(start_of, states)
     return -1 if sum(x.size for x in jax.tree.leaves(positions)) <= 128 * chains else 0
-
-
-def _position(states: Point) -> PyTree:
-    return states.position

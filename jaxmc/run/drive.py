@@ -14,11 +14,11 @@ from jaxmc.core.arrays import PyTree
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.info import Info
 from jaxmc.core.program import call, compiled
-from jaxmc.core.target import Point
+from jaxmc.core.target import Point, Target
 from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.run import xla_cpu
 from jaxmc.run.advance import Chunk, Counts, advance
-from jaxmc.run.batch import Job, chains_first
+from jaxmc.run.batch import Job, Kept, chains_first
 from jaxmc.run.evidence import Evidence
 from jaxmc.run.launch import Launch
 from jaxmc.run.problems import fatal_problems
@@ -34,7 +34,7 @@ _FIRST_CHUNK_STEPS = 16
 class Outcome(NamedTuple):
     """A finished run. `gradients` is each chain's count over warm-up and sampling."""
 
-    draws: PyTree
+    kept: Kept
     info: Info
     tuner: Tuner
     states: Point
@@ -52,20 +52,20 @@ def run_traced(job: Job, start: Launch, schedule: Schedule, evidence: Evidence) 
         evidence = evidence.replace(
             unbounded=call(find_unbounded, job.target, start.real, start.given, chunk.states)
         )
-    draws, info = chains_first(chunk.rows, chunk.states)
-    return Outcome(draws, info, chunk.tuner, chunk.states, evidence, gradients)
+    kept, info = chains_first(chunk.rows, chunk.states)
+    return Outcome(kept, info, chunk.tuner, chunk.states, evidence, gradients)
 
 
 def _scan_windows(job: Job, tuner: Tuner, states: Point, table: Window) -> tuple[Chunk, Any]:
     @functools.partial(jax.jit, inline=True)
     def run_window(tuner: Tuner, states: Point, window: Window) -> Chunk:
         chunk = advance(job, tuner, states, window, window.start, window.stop)
-        tuner = lax.cond(
+        tuner, states = lax.cond(
             window.stage < int(Stage.SETTLE),
-            lambda: chunk.tuner.after_window(job.target, chunk.states, window),
-            lambda: chunk.tuner,
+            lambda: _learn(job.target, chunk.tuner, chunk.states, window),
+            lambda: (chunk.tuner, chunk.states),
         )
-        return chunk._replace(tuner=tuner)
+        return chunk._replace(tuner=tuner, states=states)
 
     def scan_step(chunk: Chunk, window: Window) -> tuple[Chunk, Any]:
         chunk = run_window(chunk.tuner, chunk.states, window)
@@ -99,8 +99,8 @@ def run_from_host(
 
     counts = Counts(*(loop.counts - warmup_counts))
     evidence = evidence.replace(counts=counts, log_density=np.asarray(loop.states.log_density))
-    draws, info = chains_first(rows, loop.states)
-    return Outcome(draws, info, loop.tuner, loop.states, evidence, Counts(*loop.counts).gradients)
+    kept, info = chains_first(rows, loop.states)
+    return Outcome(kept, info, loop.tuner, loop.states, evidence, Counts(*loop.counts).gradients)
 
 
 def _nothing() -> None:
@@ -129,7 +129,9 @@ class _HostLoop:
             self._report(steps * planned)
         if window.stage < Stage.SETTLE:
             structure: Any = jax.tree.structure(self.tuner)
-            self.tuner = self.tuner.after_window(self._job.target, self.states, _typed(window))
+            self.tuner, self.states = _learn(
+                self._job.target, self.tuner, self.states, _typed(window)
+            )
             if structure != jax.tree.structure(self.tuner):
                 self._advance = None
 
@@ -171,6 +173,11 @@ class _HostLoop:
         self._chunk_steps = max(affordable, _FIRST_CHUNK_STEPS if is_first else 1)
         self._step += steps
         return rows
+
+
+def _learn(target: Target, tuner: Tuner, states: Point, window: Window) -> tuple[Tuner, Point]:
+    tuner = tuner.after_window(target, states, window)
+    return tuner, tuner.restart(target, states, window)
 
 
 def _typed(window: Window) -> Window:

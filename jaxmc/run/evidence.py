@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxmc.core.arrays import AnyArray, PyTree, namespace
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.layered import Extended, copies
 from jaxmc.core.struct import Struct, static
 from jaxmc.core.target import Point, Target
 
@@ -50,6 +51,7 @@ class Evidence(Struct):
         steps: The sampling steps of each chain.
         fixed: For each leaf of the draws, the flat indices that a constraint holds constant.
         reads_density: Whether any kernel decides by the total log density, with its rounding.
+        members: How many consecutive rows of the draws belong to one chain.
         digest: If the draws have too many entries to judge, the target's `digest` of each draw.
     """
 
@@ -61,6 +63,7 @@ class Evidence(Struct):
     steps: int = static()
     fixed: tuple[tuple[int, ...], ...] = static()
     reads_density: bool = static(default=True)
+    members: int = static(default=1)
     digest: PyTree = None
 
     @property
@@ -83,22 +86,31 @@ class Evidence(Struct):
         broken = (
             self.counts.infinite_densities.any(-1) | self.unbounded.any(-1) | self.is_too_coarse
         )
-        return self.start.valid & finite & ~broken & ~self.has_wrong_draws
+        return (
+            self.start.valid
+            & finite
+            & ~(broken | self.has_wrong_draws | self.counts.nan_bins.any(-1))
+        )
 
 
 def start_chains(kernel: Kernel, target: Target, positions: PyTree) -> tuple[Point, StartReport]:
     """Each chain's first state, and what is wrong with it."""
 
-    def start(position: PyTree) -> tuple[Point, StartReport]:
-        state, space = kernel.init(target, position), target.space(position)
-        leaves = jax.tree.leaves(position)
+    def faults(position: PyTree, state: Any) -> tuple[Any, Any, Any]:
+        space, leaves = target.space(position), jax.tree.leaves(position)
         gradients = [0.0] * len(leaves) if state.gradient is None else space.split(state.gradient)
         non_finite, bad_gradients = (
             jnp.array([~jnp.isfinite(x).all() for x in xs]) for xs in (leaves, gradients)
         )
-        return state, StartReport(
-            space.violations(position), non_finite, bad_gradients, state.log_density
+        return space.violations(position), non_finite, bad_gradients
+
+    def start(position: PyTree) -> tuple[Point, StartReport]:
+        state = kernel.init(target, position)
+        stacked = position.stacked if isinstance(position, Extended) else copies(position, 1)
+        violations, non_finite, bad_gradients = (
+            x.any(0) for x in jax.vmap(faults, (0, None))(stacked, state)
         )
+        return state, StartReport(violations, non_finite, bad_gradients, state.log_density)
 
     return jax.vmap(start)(positions)
 

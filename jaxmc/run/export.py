@@ -1,5 +1,6 @@
 """A result in ArviZ's format."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jaxmc.core.arrays import PyTree
 from jaxmc.core.info import Info
 from jaxmc.core.space import leaf_names
+from jaxmc.diagnostics.weighted import Weighting
 
 _STATISTICS = {
     "lp": "log_density",
@@ -19,6 +21,36 @@ _STATISTICS = {
     "tree_depth": "tree_depth",
     "reached_max_treedepth": "truncated",
 }
+
+
+def resampled(draws: PyTree, weighting: Weighting) -> PyTree:
+    """Equally weighted draws `[chain, draw, ...]`, in their order, by systematic resampling."""
+    warnings.warn(
+        "ArviZ has no weights, so the draws were resampled within each chain. Result.mean, mcse "
+        "and summary use the weights themselves, and are more accurate.",
+        stacklevel=3,
+    )
+    *batch, rows, length = weighting.log_weights.shape
+    members, axis = weighting.members, len(batch) + 1
+
+    def by_chain(x: np.ndarray) -> np.ndarray:
+        tail = x.shape[axis + 1 :]
+        x = x.reshape(*batch, rows // members, members, length, *tail).swapaxes(axis, axis + 1)
+        return x.reshape(*batch, rows // members, length * members, *tail)
+
+    def choose(logs: np.ndarray) -> np.ndarray:
+        if not np.isfinite(logs.max()):
+            raise ValueError("A chain has no draw of positive weight, so it cannot be resampled.")
+        shares = np.cumsum(np.exp(logs - logs.max(), dtype=float))
+        return np.searchsorted(shares, (np.arange(len(logs)) + 0.5) / len(logs) * shares[-1])
+
+    chosen = np.apply_along_axis(choose, -1, by_chain(weighting.log_weights))
+
+    def pick(x: np.ndarray) -> np.ndarray:
+        places = np.expand_dims(chosen, tuple(range(axis + 1, x.ndim)))
+        return np.take_along_axis(by_chain(x), places, axis)
+
+    return jax.tree.map(pick, draws)
 
 
 def to_arviz(draws: PyTree, info: Info, step_size: Any, batch_axes: int, **options: Any) -> Any:
@@ -44,6 +76,7 @@ def to_arviz(draws: PyTree, info: Info, step_size: Any, batch_axes: int, **optio
         }
         for group, arrays in (("posterior", named), ("sample_stats", statistics))
     }
+    groups = {name: arrays for name, arrays in groups.items() if arrays}
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(**groups, **options)
     return arviz.from_dict(groups, **options)

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxmc.core.arrays import PyTree, namespace
 from jaxmc.core.errors import SamplingError
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, require_start
+from jaxmc.core.layered import plain
 from jaxmc.core.position import as_arrays
 from jaxmc.core.program import detach, has_users_code, trace
 from jaxmc.core.space import leaf_names
@@ -32,6 +33,7 @@ class PerChain(Struct):
 
 def starts(kernel: Kernel, target: Target, position: PyTree, chains: int) -> tuple[PyTree, PyTree]:
     """One position in the kernel's dtypes, and the positions of all chains."""
+    require_start(kernel, position.positions if isinstance(position, PerChain) else position)
     if isinstance(position, PerChain):
         given = as_arrays(position.positions)
         shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
@@ -97,7 +99,7 @@ def closed_over(kernel: Kernel, target: Target, record: Any, position: PyTree) -
 
     def use_everything(position: PyTree) -> PyTree:
         state = kernel.step(jax.random.key(0), target, kernel.init(target, position))
-        return state, record and record(position)
+        return state, record and record(plain(position))
 
     return trace(use_everything, position).constants
 

@@ -10,6 +10,7 @@ from jaxmc.core.block import Block
 from jaxmc.core.coverage import real_block
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.layered import Layered, plain
 from jaxmc.core.program import call
 from jaxmc.core.space import leaf_names
 from jaxmc.core.target import Point, Target
@@ -67,17 +68,25 @@ def launch(
     gradients = int(given.gradient is not None)
     if not tune:
         return Launch(given, report, given, Tuner(kernel), gradients, None)
-    real = real_block(kernel, jax.tree.map(lambda x: np.broadcast_to(0, x.shape[1:]), positions))
+    real = real_block(kernel, _blank(positions))
     if stays:
         return Launch(given, report, given, kernel.tuner(), gradients, real)
     begin: Any = _begin_exact if exact else _begin_near
     tuner, positions = call(begin, kernel.tuner(), seed, target, given, options=options)
+    tuner = tuner if traced else tuner.trimmed()
+    # Settings shape a state only if it is layered, and otherwise the same program serves again.
+    kernel = tuner.kernel if isinstance(given, Layered) else kernel
     states = call(start_chains, kernel, target, positions, options=options)[0]
     return Launch(given, report, states, tuner, 2 * gradients, real)
 
 
+def _blank(positions: PyTree) -> PyTree:
+    """Zeros in the shapes of one position."""
+    return plain(jax.tree.map(lambda x: np.broadcast_to(0, x.shape[1:]), positions))
+
+
 def _refuse(kernel: Kernel, target: Target, positions: PyTree, report: StartReport) -> NoReturn:
-    problem = start_problems(report, leaf_names(positions))[0]
+    problem = start_problems(report, leaf_names(_blank(positions)))[0]
     try:  # so far the kernel has seen only the first start, and it may know a better reason
         kernel.conform(target, jax.tree.map(lambda x: x[problem.chain], positions))
     except SamplingError as error:

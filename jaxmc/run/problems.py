@@ -1,13 +1,14 @@
 """Findings about a run, in words: what went wrong, where, and what to try."""
 
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
 from jaxmc.core.arrays import PyTree
+from jaxmc.core.errors import Problem
 from jaxmc.diagnostics.overview import mixing
+from jaxmc.diagnostics.weighted import Weighting
 from jaxmc.run.entries import entry_names, flat_entries
 from jaxmc.run.evidence import Evidence, StartReport
 
@@ -34,38 +35,16 @@ _BAD_DRAW = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """One finding about a run.
-
-    Attributes:
-        cause: A short fixed name, such as "divergences".
-        message: What was seen.
-        advice: What to try.
-        parameter: The parameter that shows it most, if there is one.
-        chain: The chain that shows it most, if there is one.
-        member: The index of the run in a `vmap`ped result.
-    """
-
-    cause: str
-    message: str
-    advice: str
-    parameter: str | None = None
-    chain: int | None = None
-    member: tuple[int, ...] = ()
-
-    def __str__(self) -> str:
-        place = f"Batch member {', '.join(map(str, self.member))}: " if self.member else ""
-        return f"{place}{self.message} {self.advice}"
-
-
-def find_problems(evidence: Evidence, draws: PyTree) -> list[Problem]:
-    """All findings about one run, the gravest first."""
+def find_problems(
+    evidence: Evidence, draws: PyTree, weighting: Weighting, own: Callable[[], list[Problem]]
+) -> list[Problem]:
+    """All findings about one run, the gravest first. `own` gives those of its method."""
     if not evidence.start.valid:
         return start_problems(evidence.start, evidence.names)
     return list(fatal_problems(evidence)) or [
         *_step_problems(evidence),
-        *_draw_problems(evidence, draws),
+        *own(),
+        *_draw_problems(evidence, draws, weighting),
     ]
 
 
@@ -116,7 +95,14 @@ def fatal_problems(evidence: Evidence) -> Iterator[Problem]:
         )
         return
     infinite = evidence.counts.infinite_densities + (evidence.log_density == np.inf)
-    if evidence.has_wrong_draws:
+    if evidence.counts.nan_bins.any():
+        yield Problem(
+            "nan_bin",
+            "The value to bin by is NaN where the density is positive, so that point has no bin.",
+            "Make by= return a number wherever the log density is finite.",
+            chain=int(evidence.counts.nan_bins.argmax()),
+        )
+    elif evidence.has_wrong_draws:
         counts, steps = evidence.counts.bad_draws, evidence.steps * len(evidence.log_density)
         message = f"{counts.sum():,} of {steps:,} steps {_BAD_DRAW[0]}"
         yield Problem("bad_draws", message, _BAD_DRAW[1], chain=int(counts.argmax()))
@@ -205,15 +191,19 @@ def _step_problems(evidence: Evidence) -> Iterator[Problem]:
         yield _rounding_problem(evidence, "blurs")
 
 
-def _draw_problems(evidence: Evidence, draws: PyTree) -> Iterator[Problem]:
+def _draw_problems(evidence: Evidence, draws: PyTree, weighting: Weighting) -> Iterator[Problem]:
     leaves = jax.tree.leaves(draws)
     if not any(leaf.size for leaf in leaves):
         return
-    chains, length = leaves[0].shape[:2]
+    chains, length = len(leaves[0]) // weighting.members, leaves[0].shape[1]
     stride = max(1, min(chains * length // _JUDGED_DRAWS, length // _LEAST_JUDGED_PER_CHAIN))
+    stride = stride if weighting.log_weights is None else 1  # a few draws may hold the weight
     judged = flat_entries([leaf[:, ::stride] for leaf in leaves], 2)
-    rhat, bulk, tail = mixing(judged)
-    ess = np.fmin(bulk, tail)
+    if weighting.is_plain:
+        rhat, bulk, tail = mixing(judged)
+        ess = np.fmin(bulk, tail)
+    else:
+        _, ess, rhat = weighting.errors(judged)
 
     free = [np.ones(leaf[0, 0].size, bool) for leaf in leaves]
     for mask, fixed in zip(free, evidence.fixed, strict=False):
@@ -222,6 +212,9 @@ def _draw_problems(evidence: Evidence, draws: PyTree) -> Iterator[Problem]:
     if (low == high).any() or not all(np.isfinite(leaf).all() for leaf in leaves):
         # Only now is the slow pass over every draw of every entry needed.
         low, high = (flat_entries([pick(x, (0, 1)) for x in leaves]) for pick in (np.min, np.max))
+    if weighting.log_weights is not None and not np.isfinite([low, high]).all():
+        counted = judged[weighting.log_weights > -np.inf]
+        low, high = counted.min(0, initial=np.inf), counted.max(0, initial=-np.inf)
     broken = ~(np.isfinite(low) & np.isfinite(high))
     stuck = np.concatenate(free) & ~broken & (low == high)
 

@@ -11,12 +11,14 @@ import numpy as np
 
 from jaxmc import diagnostics
 from jaxmc.core.arrays import AnyArray, PyTree, is_traced, namespace
+from jaxmc.core.errors import Problem
 from jaxmc.core.info import Info
 from jaxmc.core.struct import Struct
 from jaxmc.core.target import Point
+from jaxmc.diagnostics.weighted import Weighting
 from jaxmc.run import export
 from jaxmc.run.evidence import Evidence
-from jaxmc.run.problems import Problem, find_problems
+from jaxmc.run.problems import find_problems
 from jaxmc.run.summary import Summary
 
 
@@ -27,12 +29,13 @@ class Result(Struct):
 
     Attributes:
         draws: The position's (or `record`'s) pytree, with leaves `[chain, draw, ...]`. An untraced
-            run gives NumPy arrays in host memory.
+            run gives NumPy arrays in host memory. A population has a row for each member of each
+            chain.
         valid: False for a run that cannot be right. Its float draws and means are then NaN.
         kernel: The kernel with its tuned settings.
         state: The last state, with leaves `[chain, ...]`.
         info: The `Info` of each step that was kept, with leaves `[chain, draw]`.
-        log_weights: `None`, because the draws are unweighted.
+        log_weights: `[chain, draw]`, or `None` for unweighted draws. The methods apply them.
         estimates: What the method learned besides its draws, by name.
     """
 
@@ -58,12 +61,16 @@ class Result(Struct):
     def problems(self) -> list[Problem]:
         """The findings, gravest first. It is empty for a healthy run."""
         judged = self.draws if self.evidence.digest is None else self.evidence.digest
-        evidence, draws = self._on_host((self.evidence, judged), "problems")
-        return [
-            dataclasses.replace(problem, member=member)
-            for member in np.ndindex(np.shape(self.valid))
-            for problem in find_problems(*jax.tree.map(lambda x, i=member: x[i], (evidence, draws)))
-        ]
+        parts = (self.evidence, judged, self.log_weights, self.estimates)
+        parts = self._on_host(parts, "problems")
+
+        def of_member(member: tuple[int, ...]) -> list[Problem]:
+            evidence, draws, log_weights, estimates = jax.tree.map(lambda x: x[member], parts)
+            own = functools.partial(self.kernel.findings, estimates)
+            found = find_problems(evidence, draws, self._weighting(log_weights), own)
+            return [dataclasses.replace(problem, member=member) for problem in found]
+
+        return [p for member in np.ndindex(np.shape(self.valid)) for p in of_member(member)]
 
     def mean(self, fn: Callable[[PyTree], PyTree] | None = None) -> PyTree:
         """The estimate of `E fn(draw)`; without `fn`, of the draw itself."""
@@ -72,34 +79,44 @@ class Result(Struct):
             with np.errstate(all="ignore"):
                 return x.mean((0, 1), dtype=None if is_traced(x) else np.float64)
 
-        return self._estimate(average, fn)
+        return self._estimate(average if self.log_weights is None else None, Weighting.mean, fn)
 
     def mcse(self, fn: Callable[[PyTree], PyTree] | None = None) -> PyTree:
         """The Monte Carlo standard error of `mean(fn)`."""
-        return self._estimate(diagnostics.mcse, fn)
+        plain = diagnostics.mcse if self._weighting(self.log_weights).is_plain else None
+        return self._estimate(plain, lambda weighting, x: weighting.errors(x)[0], fn)
 
     def summary(self) -> Summary:
         """Means, quantiles and diagnostics of every scalar, and the problems. Print it."""
-        draws = blank_if_invalid(
-            self._on_host(self.draws, "summary()"), self.valid, floats_only=False
-        )
-        return Summary(draws, np.ndim(self.valid), self.problems)
+        draws, log_weights = self._on_host((self.draws, self.log_weights), "summary()")
+        draws = blank_if_invalid(draws, self.valid, floats_only=False)
+        return Summary(draws, np.ndim(self.valid), self._weighting(log_weights), self.problems)
 
     def to_arviz(self, **options: Any) -> Any:
         """An `InferenceData` for ArviZ 0.23, a `DataTree` for 1.x.
 
+        ArviZ has no weights, so weighted draws are resampled within each chain, with a warning.
+
         Args:
             **options: For `arviz.from_dict`, such as `coords` and `dims`.
         """
-        parts = (self.draws, self.info, getattr(self.kernel, "step_size", None))
-        draws, info, step_size = self._on_host(parts, "to_arviz()")
+        parts = (self.draws, self.log_weights, self.info, getattr(self.kernel, "step_size", None))
+        draws, log_weights, info, step_size = self._on_host(parts, "to_arviz()")
+        weighting = self._weighting(log_weights)
+        if log_weights is not None:
+            draws = export.resampled(draws, weighting)
+        info = info if weighting.is_plain else Info()  # its steps no longer match the draws
         return export.to_arviz(draws, info, step_size, np.ndim(self.valid), **options)
 
     def __repr__(self) -> str:
         shapes = jax.tree.map(lambda x: getattr(x, "shape", x), self.draws)
         return f"Result(draws={shapes}, valid={self.valid}, kernel={type(self.kernel).__name__})"
 
-    def _estimate(self, statistic: Callable[[AnyArray], AnyArray], fn: Any) -> PyTree:
+    def _weighting(self, log_weights: Any) -> Weighting:
+        return Weighting(log_weights, self.evidence.members, self.kernel.weights_for)
+
+    def _estimate(self, plain: Any, weighted: Any, fn: Any) -> PyTree:
+        """`plain(values)` for all batch members at once, or else `weighted(weighting, values)`."""
         values, batch_axes = self.draws, np.ndim(self.valid)
         if fn is not None:
             for _ in range(batch_axes + 2):
@@ -108,7 +125,10 @@ class Result(Struct):
 
         def of_leaf(x: AnyArray) -> AnyArray:
             xp = namespace(x)
-            value = statistic(xp.moveaxis(xp.asarray(x), (batch_axes, batch_axes + 1), (0, 1)))
+            if plain:
+                value = plain(xp.moveaxis(xp.asarray(x), (batch_axes, batch_axes + 1), (0, 1)))
+            else:
+                value = self._weighting(self.log_weights).over_batch(weighted, x, batch_axes)
             return value.astype(x.dtype if x.dtype.kind == "f" else jnp.result_type(float))
 
         return blank_if_invalid(jax.tree.map(of_leaf, values), self.valid)

@@ -6,11 +6,14 @@ import numpy as np
 
 from jaxmc import diagnostics
 from jaxmc.core.arrays import PyTree
+from jaxmc.core.errors import Problem
 from jaxmc.diagnostics.overview import mixing
+from jaxmc.diagnostics.weighted import Weighting
 from jaxmc.run.entries import entry_names, flat_entries
-from jaxmc.run.problems import Problem
 
 _MOST_PRINTED = 60
+_LEVELS = (0.05, 0.5, 0.95)
+_COLUMNS = ("mean", "sd", "5%", "50%", "95%", "mcse", "ess_bulk", "ess_tail", "rhat")
 _FORMATS = {"mcse": ".2g", "ess_bulk": ".0f", "ess_tail": ".0f", "rhat": ".3f"}
 
 
@@ -24,26 +27,19 @@ class Summary(Mapping[str, dict[str, np.ndarray]]):
         problems: The run's findings, which are printed underneath.
     """
 
-    def __init__(self, draws: PyTree, batch_axes: int, problems: list[Problem]) -> None:
+    def __init__(
+        self, draws: PyTree, batch_axes: int, weighting: Weighting, problems: list[Problem]
+    ) -> None:
         self.names, self.problems = entry_names(draws, batch_axes + 2), problems
         self._index = {name: i for i, name in enumerate(self.names)}
         table = flat_entries(draws, batch_axes + 2).astype(np.float64)
-        table = np.moveaxis(table, (batch_axes, batch_axes + 1), (0, 1))
-        rhat, bulk, tail = mixing(table)
-        count = table.shape[0] * table.shape[1]
-        with np.errstate(all="ignore"):
-            low, median, high = np.quantile(table, [0.05, 0.5, 0.95], axis=(0, 1))
-            self.columns = {
-                "mean": table.mean((0, 1)),
-                "sd": np.sqrt(table.var((0, 1)) * count / (count - 1)),
-                "5%": low,
-                "50%": median,
-                "95%": high,
-                "mcse": diagnostics.mcse(table),
-                "ess_bulk": bulk,
-                "ess_tail": tail,
-                "rhat": rhat,
-            }
+        if weighting.is_plain:
+            columns = _describe(np.moveaxis(table, (batch_axes, batch_axes + 1), (0, 1)))
+        else:
+            columns = np.moveaxis(
+                weighting.over_batch(_describe_weighted, table, batch_axes), -2, 0
+            )
+        self.columns = dict(zip(_COLUMNS, columns, strict=True))
 
     def __getitem__(self, name: str) -> dict[str, np.ndarray]:
         return {key: column[..., self._index[name]][()] for key, column in self.columns.items()}
@@ -75,6 +71,21 @@ class Summary(Mapping[str, dict[str, np.ndarray]]):
         if means.size > _MOST_PRINTED:
             lines.append(f"... and {means.size - _MOST_PRINTED:,} more rows")
         return "\n".join([*lines, *(f"Problem: {p}" for p in self.problems[:_MOST_PRINTED])])
+
+
+def _describe(table: np.ndarray) -> np.ndarray:
+    (rhat, bulk, tail), count = mixing(table), table.shape[0] * table.shape[1]
+    with np.errstate(all="ignore"):
+        moments = table.mean((0, 1)), np.sqrt(table.var((0, 1)) * count / (count - 1))
+        quantiles = np.quantile(table, _LEVELS, axis=(0, 1))
+        return np.stack([*moments, *quantiles, diagnostics.mcse(table), bulk, tail, rhat])
+
+
+def _describe_weighted(weighting: Weighting, table: np.ndarray) -> np.ndarray:
+    mcse, ess, rhat = weighting.errors(table)
+    moments = weighting.mean(table), weighting.sd(table)
+    quantiles = weighting.quantiles(table, _LEVELS)
+    return np.stack([*moments, *quantiles, mcse, ess, weighting.tail_ess(table), rhat])
 
 
 def _format_for(mean: float, sd: float) -> str:

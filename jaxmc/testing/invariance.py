@@ -11,6 +11,7 @@ from jax import lax
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.checks import count
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.layered import Ensemble, Extended, Layered, start_of
 from jaxmc.core.position import as_arrays
 from jaxmc.core.random import seed_words
 from jaxmc.core.target import Point, Target, TargetLike
@@ -43,7 +44,7 @@ def check_invariance(
         kernel: It runs as given, through `init` and `step`, with no warm-up.
         target: `logdensity(position, *args)`, or a `Target`.
         exact: `exact(key)` draws one position from the target. Or independent draws, stacked on a
-            first axis, which then set `chains`.
+            first axis, which then set `chains`. For a population or a ladder, a draw is `Members`.
         args: The density's data.
         constraints: As for `sample`.
         chains: Four times as many find an error of half the size.
@@ -105,13 +106,13 @@ def run_chains(
 
         def step(i: Array, carry: tuple[Any, PyTree]) -> tuple[Any, PyTree]:
             state = kernel.step(jax.random.fold_in(key, i), own, carry[0])[0]
-            return state, lax.cond(i == 0, lambda: state.position, lambda: carry[1])
+            return state, lax.cond(i == 0, lambda: start_of(state), lambda: carry[1])
 
         first = kernel.init(own, start)
-        last, second = lax.fori_loop(0, steps, step, (first, first.position))
-        positions = jax.tree.map(lambda *x: jnp.stack(x), first.position, second, last.position)
-        densities = lax.map(lambda x: own.evaluate(x).log_density, positions)
-        return (last, kernel.init(own, last.position)), (positions, densities)
+        last, second = lax.fori_loop(0, steps, step, (first, start_of(first)))
+        positions = jax.tree.map(lambda *x: jnp.stack(x), start_of(first), second, start_of(last))
+        densities = lax.map(lambda x: _density(kernel, own, x), positions)
+        return (last, kernel.init(own, start_of(last))), (positions, densities)
 
     keys = jax.random.split(key, len(jax.tree.leaves(starts)[0]))
     ends, history = jax.jit(jax.vmap(chain, (0, 0, None)))(keys, starts, target.args)
@@ -120,7 +121,20 @@ def run_chains(
     return ends, [Snapshot(entries[:, i], densities[:, i]) for i in range(3)]
 
 
+def _density(kernel: Kernel, target: Target, position: PyTree) -> Array:
+    if not isinstance(position, Extended):
+        return target.evaluate(position).log_density
+    return _inner(kernel.init(target, position)).log_density.sum()
+
+
+def _inner(state: Any) -> Any:
+    if isinstance(state, Layered):
+        return state.members if isinstance(state, Ensemble) else state.shown
+    return state
+
+
 def _check_cache(name: str, states: Any, fresh: Any) -> None:
+    states, fresh = _inner(states), _inner(fresh)
     # Another kind of state may rightly remember more than its position.
     fields = ("log_density", "gradient") if type(states) is Point else ("log_density",)
     for field in fields:

@@ -56,6 +56,9 @@ class CompositeTuner(Tuner):
     def extra_window(self) -> Window | None:
         return next(filter(None, (tuner.extra_window for _, tuner in self._parts())), None)
 
+    def as_part(self, same_structure: bool = False) -> Self:
+        return self.replace(tuners={i: t.as_part(same_structure) for i, t in self.tuners.items()})
+
     def default_length(self, states: Point) -> int:
         lengths = [
             tuner.default_length(states) / max(atom.share, 1 / _MAX_STRETCH)

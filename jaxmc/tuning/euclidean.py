@@ -44,7 +44,7 @@ class EuclideanTuner(Tuner):
 
     unset: frozenset[str] = static()
     form: Form = static(default=Form("diagonal"))
-    may_change_form: bool = static(default=False)
+    may_change_form: bool = static(default=True)
     is_alone: bool = static(default=True)
     search: Any = None
     scale: Any = None
@@ -68,8 +68,8 @@ class EuclideanTuner(Tuner):
         thin = self.kernel.steps_per_draw(len(self.scale))
         return Window(0, self.rows * thin, thin, Stage.LAST_FIT) if self.wants_rows else None
 
-    def as_part(self) -> Self:
-        return self.replace(is_alone=False)
+    def as_part(self, same_structure: bool = False) -> Self:
+        return self.replace(is_alone=False, may_change_form=not same_structure)
 
     def observe(self, target: Target, position: PyTree) -> Point:
         view = richest_view(target, position)
@@ -96,7 +96,9 @@ class EuclideanTuner(Tuner):
         tuner = self.replace(
             kernel=kernel.with_length(self.unset, None),
             form=form,
-            may_change_form=self.kernel.metric is None and form.name == "diagonal",
+            may_change_form=self.may_change_form
+            and self.kernel.metric is None
+            and form.name == "diagonal",
             search=StepSizeSearch.start(jnp.zeros((), dtype)),
             scale=starts.scale,
             draws=history,
@@ -166,6 +168,7 @@ class EuclideanTuner(Tuner):
             gradients=xp.nan_to_num(gradients[:rows], posinf=0, neginf=0).reshape(-1, size),
             used=xp.arange(rows * chains) < filled * chains,
             walled=self.tallies[1] > 0.05 * self.tallies[0],
+            is_local=not self.is_alone,
         )
         return self.replace(own_gradients=self.own_gradients + xp.asarray(cost, xp.int32)), history
 

@@ -25,12 +25,14 @@ class History(NamedTuple):
         gradients: `[n, d]`; zero if there are none, and then the draws decide alone.
         used: `[n]`, true for the rows that are filled.
         walled: Whether the density has walls, which its gradient knows nothing of.
+        is_local: Whether other moves spread the draws too, over modes or over other blocks' values.
     """
 
     draws: AnyArray
     gradients: AnyArray
     used: AnyArray
     walled: AnyArray
+    is_local: bool = False
 
     def scaled(self, scale: AnyArray) -> "History":
         """In units of `scale`, and centred."""
@@ -48,7 +50,7 @@ def fit_directions(history: History, scale: AnyArray, last: Metric | None = None
 
     `last` is the metric that they were drawn with, if they come from a kernel without gradients.
     """
-    xp, (draws, gradients, used, walled) = namespace(history), history.scaled(scale)
+    xp, (draws, gradients, used, walled, is_local) = namespace(history), history.scaled(scale)
     (rows, size), count = draws.shape, _count(used, draws)
     # With few draws, directions fitted to noise look stretched; held-out draws show they are not.
     held_out = used & (count < 10 * size) & (xp.cumsum(used) > 0.85 * count)
@@ -60,7 +62,7 @@ def fit_directions(history: History, scale: AnyArray, last: Metric | None = None
     else:
         vectors = _principal_axes(x, g)
     judges = xp.where(held_out.sum() > 3, held_out, used)
-    stretch = _balance(History(draws @ vectors, gradients @ vectors, judges, walled))
+    stretch = _balance(History(draws @ vectors, gradients @ vectors, judges, walled, is_local))
     # Draws alone can miss a direction by chance, and a chain would then never explore it.
     floor = xp.where(gradients.any() & ~walled, 0, xp.minimum(xp.sqrt(size / count) / 2, 1))
     if last is not None:  # with draws to spare, each window may narrow what the last one narrowed
@@ -120,6 +122,8 @@ def _balance(history: History) -> AnyArray:
     )
     scale = xp.where(steepness > 0, xp.sqrt(width / steepness), width)
     scale = xp.maximum(scale, width / _MAX_WIDTH)
+    if history.is_local:
+        scale = xp.where(steepness > 0, xp.minimum(scale, _MAX_WIDTH / steepness), scale)
     scale = xp.where(history.walled, xp.minimum(scale, width), scale)
     return xp.where(xp.isfinite(scale), scale, 0)
 

@@ -16,14 +16,14 @@ from jaxmc.core.target import Differentiated, Unconstrained
 
 _JITTER = 2.0
 _MAX_ROUNDS = 10
-_CLIMB_STEPS = 16
+CLIMB_STEPS = 16
 _PROBES = 3
 # A climber keeps only progress worth this much log density per coordinate and step. The bulk of a
 # density lies about one half per coordinate below its peak, and the neck of a hierarchical model
 # rises without end but slowly, so a climber stops near the bulk.
 _TOLL = 0.25
 # Runs count their steps from zero and stay below this.
-_FIRST_STEP = 2**31
+FIRST_STEP = 2**31
 
 
 class Starts(NamedTuple):
@@ -32,7 +32,9 @@ class Starts(NamedTuple):
     num_gradients: Array
 
 
-class _Spot(NamedTuple):
+class Spot(NamedTuple):
+    """A point in the coordinates. Its value is `-inf` if it cannot be used."""
+
     coordinates: Array
     value: Array
     gradient: Array
@@ -46,7 +48,7 @@ def find_starts(seed: Array, view: Unconstrained, given: Array, exact: bool) -> 
     has_gradient = isinstance(view, Differentiated)
 
     def uniforms(index: Array) -> Array:
-        step = jnp.uint32(_FIRST_STEP) + index.astype(jnp.uint32)
+        step = jnp.uint32(FIRST_STEP) + index.astype(jnp.uint32)
         shape = NoiseShape(uniforms=size, dtype=dtype)
         return draw_noise(seed, step, jnp.arange(climbers, dtype=jnp.uint32), shape, 1).uniform
 
@@ -54,46 +56,46 @@ def find_starts(seed: Array, view: Unconstrained, given: Array, exact: bool) -> 
         index, before, _, scale, _ = carry
         draws = jax.vmap(uniforms)(index * (_PROBES + 1) + jnp.arange(_PROBES + 1))
         if exact:
-            spots = jax.vmap(lambda x: _evaluate(view, x))(origin)
+            spots = jax.vmap(lambda x: evaluate(view, x))(origin)
         else:
             jitter = jnp.where(index == 0, _JITTER * (2 * draws[0] - 1), 0)
-            spots = jax.vmap(lambda x, dx: _climb(view, x, dx, scale))(before.coordinates, jitter)
+            spots = jax.vmap(lambda x, dx: climb(view, x, dx, scale))(before.coordinates, jitter)
         (scale, nearby), _ = lax.scan(
-            lambda carry, u: (_probe(view, spots, *carry, jnp.where(u < 0.5, -1, 1)), None),
+            lambda carry, u: (probe(view, spots, *carry, jnp.where(u < 0.5, -1, 1)), None),
             (scale, spots.coordinates),
             draws[1:],
         )
         moved = (spots.coordinates != before.coordinates).any()
         return index + 1, spots, nearby, scale, (index < 1) | (moved & (index + 1 < _MAX_ROUNDS))
 
-    unknown = _Spot(origin, jnp.zeros(climbers, dtype), origin)
+    unknown = Spot(origin, jnp.zeros(climbers, dtype), origin)
     rounds, spots, nearby, scale, _ = lax.while_loop(
         lambda carry: carry[-1],
         run_round,
         (jnp.int32(0), unknown, origin, jnp.ones(size, dtype), True),
     )
-    cost = has_gradient * rounds * climbers * (_PROBES + (1 if exact else _CLIMB_STEPS))
+    cost = has_gradient * rounds * climbers * (_PROBES + (1 if exact else CLIMB_STEPS))
     if exact:
         return Starts(given, scale, cost)
     # Chains take the hopeful climbers in turn; the others are stuck at a negligible local mode.
-    order = jnp.cumsum(_is_close(spots.value, spots.value.max(), size) | (not has_gradient))
+    order = jnp.cumsum(is_close(spots.value, spots.value.max(), size) | (not has_gradient))
     turn = jnp.arange(chains) % jnp.maximum(order[-1], 1)
     return Starts(nearby[jnp.argmax(order > turn[:, None], axis=1)], scale, cost)
 
 
-def _evaluate(view: Unconstrained, coordinates: Array) -> _Spot:
+def evaluate(view: Unconstrained, coordinates: Array) -> Spot:
     point = view.evaluate(coordinates)
     value = view.logdensity(point).astype(coordinates.dtype)
     usable = jnp.isfinite(value) & jnp.isfinite(coordinates).all()
     gradient = jnp.zeros_like(coordinates) if point.gradient is None else view.grad(point)
-    return _Spot(coordinates, jnp.where(usable, value, -jnp.inf), gradient)
+    return Spot(coordinates, jnp.where(usable, value, -jnp.inf), gradient)
 
 
-def _is_close(value: Array, best: Array, size: int) -> Array:
+def is_close(value: Array, best: Array, size: int) -> Array:
     return value > best - (20 + 3 * size)
 
 
-def _climb(view: Unconstrained, origin: Array, jitter: Array, scale: Array) -> _Spot:
+def climb(view: Unconstrained, origin: Array, jitter: Array, scale: Array) -> Spot:
     """Backtracking L-BFGS at one gradient a step, from the first usable point along `jitter`."""
     import optax  # slow to import
 
@@ -106,7 +108,7 @@ def _climb(view: Unconstrained, origin: Array, jitter: Array, scale: Array) -> _
 
     def step(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         offset, value, direction, memory, best, best_score = carry
-        trial = _evaluate(view, origin + scale * (offset + direction))
+        trial = evaluate(view, origin + scale * (offset + direction))
         slope = scale * trial.gradient
         descent, learned = lbfgs.update(-slope, memory, offset + direction)
         learned = jax.tree.map(lambda new, old: new.astype(old.dtype), learned, fresh)
@@ -125,15 +127,15 @@ def _climb(view: Unconstrained, origin: Array, jitter: Array, scale: Array) -> _
         return offset, value, direction, memory, best, best_score
 
     nothing = jnp.asarray(-jnp.inf, origin.dtype)
-    carry = (zero, nothing, jitter / scale, fresh, _Spot(origin, nothing, zero), nothing)
-    return lax.fori_loop(0, _CLIMB_STEPS, step, carry)[4]
+    carry = (zero, nothing, jitter / scale, fresh, Spot(origin, nothing, zero), nothing)
+    return lax.fori_loop(0, CLIMB_STEPS, step, carry)[4]
 
 
-def _probe(
-    view: Unconstrained, spots: _Spot, scale: Array, nearby: Array, signs: Array
+def probe(
+    view: Unconstrained, spots: Spot, scale: Array, nearby: Array, signs: Array
 ) -> tuple[Array, Array]:
     """Step one scale from each spot. The scale is right when the scaled gradient changes by one."""
-    trials = jax.vmap(lambda x: _evaluate(view, x))(spots.coordinates + scale * signs)
+    trials = jax.vmap(lambda x: evaluate(view, x))(spots.coordinates + scale * signs)
     usable = jnp.isfinite(trials.value) & jnp.isfinite(spots.value)
     response = jnp.abs(scale * (trials.gradient - spots.gradient))
     # No response at all means a flat or straight stretch, so look twice as far.
@@ -143,5 +145,5 @@ def _probe(
     )
     scale = scale * jnp.where(4 * usable.sum() < len(usable), 1 / 4, factor)
     resolution = 8 * jnp.finfo(scale.dtype).eps * jnp.abs(spots.coordinates).min(0)
-    close = usable & _is_close(trials.value, spots.value, scale.size)
+    close = usable & is_close(trials.value, spots.value, scale.size)
     return jnp.clip(scale, resolution, 1e15), jnp.where(close[:, None], trials.coordinates, nearby)

@@ -115,11 +115,10 @@ class Composite(VisitingKernel):
         return position
 
     def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
-        normals, uniforms, words, _ = zip(*self._shapes(target, position), strict=True)
-        return NoiseShape(sum(normals), sum(uniforms), sum(words), precision(position))
+        return NoiseShape.total(self._shapes(target, position), precision(position))
 
     def visit(self, noise: Noise, target: Target, point: Point) -> tuple[Point, Info]:
-        *shares, own = _shared_out(noise, self._shapes(target, point.position))
+        *shares, own = noise.shared_out(self._shapes(target, point.position))
         if self._probabilities is None:
             return self._visit_all(shares, target, point)
         return self._visit_one(own.uniform[0], shares, target, point)
@@ -141,11 +140,11 @@ class Composite(VisitingKernel):
             point, info = part.visit(noise, target, point)
         else:
             block, rest = Block.of(key, point.position), point.position
-            own = Point(block.get(rest), point.log_density)
+            own = point.at(block.get(rest))
             if not size_of(own.position):
                 return point, Info()
             own, info = part.visit(noise, Conditioned.of(target, block, rest), own)
-            point = Point(block.put(rest, own.position), own.log_density)
+            point = own.at(block.put(rest, own.position))
         return point, info.replace(log_density=None)
 
     def _visit_all(self, shares: list[Noise], target: Target, point: Point) -> tuple[Point, Info]:
@@ -182,15 +181,6 @@ class Composite(VisitingKernel):
         point, info = self._visit_part(i, noise, target, point)
         point, cost = catch_up(self.cache, target, point)
         return point, info.replace(**totals(cost, info))
-
-
-def _shared_out(noise: Noise, shapes: list[NoiseShape]) -> list[Noise]:
-    ends = np.cumsum([shape[:3] for shape in shapes], axis=0).T
-    columns = (jnp.split(x, end[:-1]) for x, end in zip(jax.tree.leaves(noise), ends, strict=True))
-    return [
-        Noise(normal.astype(shape.dtype), uniform.astype(shape.dtype), words)
-        for shape, normal, uniform, words in zip(shapes, *columns, strict=True)
-    ]
 
 
 def _if_chosen(chosen: Array, visit: Any, point: Point) -> tuple[Point, Info]:

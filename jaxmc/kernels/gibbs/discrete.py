@@ -39,7 +39,7 @@ class BitFlip(EntrywiseKernel):
     rule: Rule = dataclasses.field(default=Barker(), kw_only=True)
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
-        return _whole_numbers(self, position, 0, 1)
+        return whole_numbers(self, position, 0, 1)
 
     def move_entry(
         self, noise: Noise, target: Target, state: Point, number: Array
@@ -67,7 +67,7 @@ class IntegerStep(EntrywiseKernel):
         require("step_size", self.step_size, "from 0 to 1e7", lambda x: (x >= 0) & (x <= 1e7))
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
-        position = _whole_numbers(self, position, -np.inf, np.inf)
+        position = whole_numbers(self, position, -np.inf, np.inf)
         if any(leaf.dtype == bool for leaf in jax.tree.leaves(position)):
             raise SamplingError("IntegerStep cannot move a boolean. Use BitFlip.")
         size = size_of(position)
@@ -110,7 +110,7 @@ class Enumerate(EntrywiseKernel):
         count("categories", self.categories, 1, _MAX_CATEGORIES)
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
-        position = _whole_numbers(self, position, 0, self.categories - 1)
+        position = whole_numbers(self, position, 0, self.categories - 1)
         for leaf in jax.tree.leaves(position):
             if np.asarray(self.categories - 1).astype(leaf.dtype) != self.categories - 1:
                 raise SamplingError(f"{leaf.dtype} cannot hold {self.categories} categories.")
@@ -138,7 +138,8 @@ class Enumerate(EntrywiseKernel):
         return state, Info(faults=faults)
 
 
-def _whole_numbers(kernel: Any, position: PyTree, low: float, high: float) -> PyTree:
+def whole_numbers(kernel: Any, position: PyTree, low: float, high: float) -> PyTree:
+    """The position as arrays. Raises unless it holds whole numbers in this range."""
     position = as_arrays(position)
     for leaf in map(np.asarray, [] if is_traced(position) else jax.tree.leaves(position)):
         values = leaf.astype(float)

@@ -27,7 +27,11 @@ class _EntryTarget(Target):
     rest: PyTree = None
 
     def __call__(self, position: PyTree) -> Array:
-        return self.function.evaluate(self.put(position)).log_density
+        return self.with_terms(position)[0]
+
+    def with_terms(self, position: PyTree) -> tuple[Array, PyTree]:
+        point = self.function.evaluate(self.put(position))
+        return point.log_density, point.terms
 
     def logdensity(self, point: Point) -> Array:
         return self.function.logdensity(point)
@@ -61,13 +65,12 @@ class EntrywiseKernel(Kernel):
         raise NotImplementedError
 
     def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
-        size, dtype = size_of(position), precision(position)
-        normals, uniforms, words, _ = self.entry_noise(dtype)
-        return NoiseShape(size * normals, size * uniforms, size * words, dtype)
+        dtype = precision(position)
+        return self.entry_noise(dtype).times(size_of(position))._replace(dtype=dtype)
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         sizes = [x.size for x in jax.tree.leaves(state.position)]
-        rows = jax.tree.map(lambda x: x.reshape(sum(sizes), x.size // sum(sizes)), noise)
+        rows = noise.rows(sum(sizes))
 
         def visit(leaf: int, index: Array, carry: tuple[Point, Array, Array]) -> tuple[Any, ...]:
             (state, rates, faults), number = carry, sum(sizes[:leaf]) + index
@@ -75,10 +78,10 @@ class EntrywiseKernel(Kernel):
                 target, target.args, None, Block.of_leaves([leaf]), index, state.position
             )
             own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, number, 0, False), rows)
-            point, info = self.move_entry(own, entry, Point(entry.get(), state.log_density), number)
+            point, info = self.move_entry(own, entry, state.at(entry.get()), number)
             rate = 1 if info.acceptance_rate is None else info.acceptance_rate
             faults |= 0 if info.faults is None else info.faults
-            return Point(entry.put(point.position), point.log_density), rates + rate, faults
+            return point.at(entry.put(point.position)), rates + rate, faults
 
         carry = (state, jnp.zeros_like(state.log_density), jnp.int32(0))
         for leaf, size in enumerate(sizes):

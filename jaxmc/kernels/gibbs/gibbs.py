@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -86,6 +86,8 @@ class Conditional(VisitingKernel):
     """
 
     draw: Callable[..., PyTree]
+
+    knows_target: ClassVar[bool] = True
 
     def validate(self) -> None:
         if not callable(self.draw):

@@ -1,6 +1,7 @@
 """Slice sampling when the user can draw from the slice."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,8 @@ class ExactSlice(Kernel):
     """
 
     draw: Callable[..., PyTree]
+
+    knows_target: ClassVar[bool] = True
 
     def validate(self) -> None:
         if not callable(self.draw):

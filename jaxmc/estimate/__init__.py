@@ -1,0 +1,1 @@
+"""Methods that use chains for something other than draws from one target."""

@@ -1,0 +1,1 @@
+"""Kernels that move along a ladder of temperatures."""

@@ -1,0 +1,210 @@
+"""Simulated tempering."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.accept import METROPOLIS
+from jaxmc.core.arrays import Array, PyTree, namespace, select
+from jaxmc.core.checks import require
+from jaxmc.core.errors import Problem, SamplingError
+from jaxmc.core.info import Info, totals
+from jaxmc.core.kernel import Kernel, Pilot
+from jaxmc.core.layered import Extended, Layered, Members, plain
+from jaxmc.core.position import precision
+from jaxmc.core.random import Noise, NoiseShape
+from jaxmc.core.struct import static
+from jaxmc.core.target import Target, TargetLike, as_target
+from jaxmc.kernels.tempering.ladder import LadderKernel, cold_info
+from jaxmc.kernels.tempering.parallel import ParallelTempering
+
+_PILOT_DRAWS = 1000
+_LEAST_SHARE, _LEAST_CROSSINGS = 0.1, 20
+
+
+class AtLevel(Extended):
+    """A start on a chosen rung, counted from the hot end. Other starts are on the cold rung."""
+
+    position: PyTree
+    level: Any
+
+    @property
+    def stacked(self) -> PyTree:
+        return jax.tree.map(lambda x: namespace(x).asarray(x)[None], self.position)
+
+
+class OnLadder(Layered):
+    """One state and its rung. Off the cold rung, a draw has no weight.
+
+    Attributes:
+        is_odd: Whether the odd pairs of rungs are open next.
+        last_end: The end of the ladder that it was last at.
+        crossings: How often it has gone from one end to the other.
+    """
+
+    inner: Any
+    level: Array
+    is_odd: Array
+    last_end: Array
+    crossings: Array
+    rungs: int = static()
+
+    @property
+    def shown(self) -> Any:
+        return self.inner
+
+    @property
+    def start(self) -> AtLevel:
+        return AtLevel(self.position, self.level)
+
+    @property
+    def log_weight(self) -> Any:
+        return jnp.where(self.level == self.rungs - 1, jnp.zeros_like(self.log_density), -jnp.inf)
+
+
+class SimulatedTempering(LadderKernel):
+    """One chain that walks up and down the ladder (Marinari and Parisi, 1992).
+
+    It leaves the joint law of state and rung invariant for any level constants. Every step is
+    recorded, with no weight off the cold rung. A step costs one step of the inner kernel, and one
+    draw of the reference if there is one. The chain keeps its direction until a move is refused.
+    Its warm-up is a run of `ParallelTempering`, which sets the ladder, kernels and constants. It
+    does badly where that does. Its other settings are those of `LadderKernel`.
+
+    `Result.estimates` has "betas", "level_shares", "crossings" and "log_normalizers", and
+    "log_evidence" if the ladder begins at a known law.
+
+    Attributes:
+        log_constants: The guess at each rung's log normaliser. A rung is visited in proportion to
+            its true normaliser over the guess. `None` is learned, or zero without warm-up.
+    """
+
+    log_constants: Any = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if (given := self.log_constants) is not None:
+            vars(self).update(log_constants=namespace(given).asarray(given))
+        super().__post_init__()
+
+    def validate(self) -> None:
+        super().validate()
+        require("log_constants", self.log_constants, "finite", np.isfinite)
+        if self.log_constants is not None and self.log_constants.shape != np.shape(self.betas):
+            raise ValueError("log_constants needs betas, and one entry for each of them.")
+
+    def conform(self, target: Target, position: PyTree) -> PyTree:
+        if isinstance(position, Members):
+            raise SamplingError(f"{type(self).__name__} has one state, so it takes no Members.")
+        if not isinstance(position, AtLevel):
+            return self.conform_one(target, position)
+        level, rungs = namespace(position.level).asarray(position.level), self.num_rungs(position)
+        require("level", level, f"from 0 to {rungs - 1}", lambda x: np.isin(x, range(rungs)))
+        return AtLevel(self.conform_one(target, position.position), level.astype(np.int32))
+
+    def init(self, target: TargetLike, position: PyTree) -> Any:
+        target = as_target(target)
+        position = self.conform(target, position)
+        betas, kernel = self.ladder(target, position), self.resolved(target, position).kernel
+        level = jnp.int32(position.level if isinstance(position, AtLevel) else len(betas) - 1)
+        inner = kernel.init(self.path(target).at(betas[level]), plain(position))
+        return OnLadder(inner, level, jnp.bool_(False), level, jnp.int32(0), len(betas))
+
+    def pilot(self, target: Target, position: PyTree) -> Pilot:
+        names = [field.name for field in dataclasses.fields(LadderKernel)]
+
+        def conclude(tuned: Any, estimates: dict[str, Any], states: Any) -> tuple[Kernel, PyTree]:
+            kernel = self.replace(**{name: getattr(tuned, name) for name in names})
+            if self.log_constants is None:
+                kernel = kernel.replace(log_constants=estimates["log_normalizers"])
+            return kernel, states.position
+
+        rehearsal = ParallelTempering().replace(**{name: getattr(self, name) for name in names})
+        return Pilot(rehearsal, _PILOT_DRAWS, conclude)
+
+    def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
+        one = plain(position)
+        return NoiseShape.total(self._shapes(target, one), precision(one))
+
+    def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
+        for_move, for_draw, own = noise.shared_out(self._shapes(target, state.position))
+        betas, path, level = self.ladder(target, state.start), self.path(target), state.level
+        if self.rung_kernels is None:
+            kernel = self.resolved(target, state.position).kernel
+        else:
+            rung = jnp.maximum(level - self.drawn_rungs, 0)
+            kernel = jax.tree.map(lambda x: jnp.asarray(x)[rung], self.rung_kernels)
+        inner, info = self.move_rung(kernel, for_move, target, betas[level], state.inner)
+        others = info
+        if self.drawn_rungs:
+            drawn, cost = self.draw_rung(for_draw, target, state.inner)
+            inner, others = select(level == 0, drawn, inner), Info(**totals(info, cost))
+        own_info = jax.tree.map(lambda x: x * (level == state.rungs - 1), Info(**totals(info)))
+        info = cold_info(own_info.replace(acceptance_rate=info.acceptance_rate), others)
+
+        slope, constants = path.slope(inner), self._constants(betas)
+        state = self.change_level(
+            own.uniform,
+            state.replace(inner=inner),
+            lambda to: (betas[to] - betas[level]) * slope - constants[to] + constants[level],
+        )
+        at_end = (state.level == 0) | (state.level == state.rungs - 1)
+        state = state.replace(
+            inner=path.moved(betas[state.level], inner),
+            last_end=jnp.where(at_end, state.level, state.last_end),
+            crossings=state.crossings + (jnp.abs(state.level - state.last_end) == state.rungs - 1),
+        )
+        extras = {"level": state.level, "slope": slope, "crossings": state.crossings}
+        return state, info.replace(log_density=state.log_density, extras=extras)
+
+    def change_level(self, uniforms: Array, state: Any, log_ratio: Any) -> Any:
+        """Try another rung, with two uniforms. `log_ratio(level)` is that of the joint density."""
+        up = state.level % 2 == state.is_odd
+        other = jnp.clip(jnp.where(up, state.level + 1, state.level - 1), 0, state.rungs - 1)
+        level = jnp.where(uniforms[0] < METROPOLIS(log_ratio(other)), other, state.level)
+        return state.replace(level=level, is_odd=~state.is_odd)
+
+    def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
+        xp, one = namespace(info), jax.tree.map(lambda x: x[0], states)
+        betas = xp.asarray(self.ladder(target, one.start) if self.betas is None else self.betas)
+        slopes, crossings = info.extras["slope"][..., None], info.extras["crossings"]
+        constants = self._constants(betas)
+        # The chance of each rung given the state varies less than the rung itself.
+        logs = xp.where(betas == 0, 0, betas * slopes.astype(float if xp is np else slopes.dtype))
+        chances = xp.exp(logs - constants - (logs - constants).max(-1, keepdims=True))
+        logs = constants + xp.log((chances / chances.sum(-1, keepdims=True)).mean((0, 1)))
+        found = {
+            "betas": betas,
+            "level_shares": (info.extras["level"][..., None] == xp.arange(len(betas))).mean((0, 1)),
+            "crossings": (crossings[:, -1] - crossings[:, 0]).sum(),
+        }
+        return found | self.normalizer_estimates(target, one.position, betas, logs - logs[-1])
+
+    def findings(self, estimates: dict[str, Any]) -> list[Problem]:
+        shares, crossings = estimates["level_shares"], estimates["crossings"]
+        if shares[rare := np.argmin(shares)] * len(shares) < _LEAST_SHARE:
+            beta = estimates["betas"][rare]
+            message = f"The rung at beta = {beta:.3g} had only {shares[rare]:.2%} of the steps."
+            advice = "Let warm-up learn log_constants, use more rungs, or draw more."
+            return [Problem("uneven_levels", message, advice)]
+        if crossings < _LEAST_CROSSINGS:
+            message = (
+                f"The chains crossed the ladder only {crossings} times, so the weights of separate "
+                "modes may be wrong."
+            )
+            return [Problem("few_round_trips", message, "Draw more, or use more rungs.")]
+        return []
+
+    def _constants(self, betas: Any) -> Any:
+        xp = namespace(betas, self.log_constants)
+        return (
+            0 * betas if self.log_constants is None else xp.asarray(self.log_constants, betas.dtype)
+        )
+
+    def _shapes(self, target: Target, position: PyTree) -> list[NoiseShape]:
+        return [
+            *self.rung_noise(target, position),
+            NoiseShape(uniforms=2, dtype=precision(position)),
+        ]
