@@ -13,6 +13,8 @@ from jaxmc.core.metric import DenseMetric, DiagonalMetric, LowRankMetric, Metric
 from jaxmc.core.path import Reference
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target
+from jaxmc.estimate.anneal import Optimum, anneal
+from jaxmc.estimate.smc import smc
 from jaxmc.kernels.euclidean import EuclideanKernel
 from jaxmc.kernels.gibbs.algebra import Compose, Mixture
 from jaxmc.kernels.gibbs.discrete import BitFlip, Enumerate, IntegerStep
@@ -36,7 +38,7 @@ from jaxmc.run.sample import sample
 from jaxmc.run.summary import Summary
 
 if TYPE_CHECKING:
-    from jaxmc import direct, imputation, lattice, markov, testing
+    from jaxmc import direct, imputation, lattice, markov, testing, tours
 
 __all__ = [
     "HMC",
@@ -74,6 +76,7 @@ __all__ = [
     "MultipleTryHastings",
     "Noise",
     "NoiseShape",
+    "Optimum",
     "ParallelTempering",
     "PerChain",
     "Point",
@@ -89,6 +92,7 @@ __all__ = [
     "Summary",
     "Target",
     "accept_or_reject",
+    "anneal",
     "constraints",
     "diagnostics",
     "direct",
@@ -96,7 +100,9 @@ __all__ = [
     "lattice",
     "markov",
     "sample",
+    "smc",
     "testing",
+    "tours",
 ]
 
 

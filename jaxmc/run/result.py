@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from jaxmc import diagnostics
 from jaxmc.core.arrays import AnyArray, PyTree, is_traced, namespace
-from jaxmc.core.errors import Problem
+from jaxmc.core.errors import Problem, SamplingError, SamplingWarning
 from jaxmc.core.info import Info
 from jaxmc.core.struct import Struct
 from jaxmc.core.target import Point
@@ -66,7 +67,7 @@ class Result(Struct):
 
         def of_member(member: tuple[int, ...]) -> list[Problem]:
             evidence, draws, log_weights, estimates = jax.tree.map(lambda x: x[member], parts)
-            own = functools.partial(self.kernel.findings, estimates)
+            own = functools.partial(self._findings, estimates)
             found = find_problems(evidence, draws, self._weighting(log_weights), own)
             return [dataclasses.replace(problem, member=member) for problem in found]
 
@@ -112,6 +113,9 @@ class Result(Struct):
         shapes = jax.tree.map(lambda x: getattr(x, "shape", x), self.draws)
         return f"Result(draws={shapes}, valid={self.valid}, kernel={type(self.kernel).__name__})"
 
+    def _findings(self, estimates: dict[str, Any]) -> list[Problem]:
+        return self.kernel.findings(estimates)
+
     def _weighting(self, log_weights: Any) -> Weighting:
         return Weighting(log_weights, self.evidence.members, self.kernel.weights_for)
 
@@ -139,6 +143,16 @@ class Result(Struct):
                 f"{what} needs concrete values. Return the result from jit or vmap first."
             )
         return jax.tree.map(np.asarray, tree)
+
+
+def checked(result: Result) -> Result:
+    """The result, after raising or warning about its problems if it is not traced."""
+    if not is_traced(result) and result.problems:
+        message = "\n".join(map(str, result.problems))
+        if not result.valid:
+            raise SamplingError(message, result)
+        warnings.warn(message, SamplingWarning, stacklevel=3)
+    return result
 
 
 def blank_if_invalid(tree: PyTree, valid: AnyArray, floats_only: bool = True) -> PyTree:

@@ -1,37 +1,24 @@
 """`sample`: from a log density to checked draws."""
 
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxmc.core.arrays import AnyArray, Array, PyTree, is_traced
-from jaxmc.core.cache import Cache
+from jaxmc.core.arrays import Array, PyTree, is_traced
 from jaxmc.core.checks import count
-from jaxmc.core.errors import SamplingError, SamplingWarning
+from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel, Pilot
-from jaxmc.core.layered import Ensemble, Extended, plain, pooled_members
+from jaxmc.core.layered import Extended, plain
 from jaxmc.core.random import seed_words
 from jaxmc.core.target import Target, TargetLike
 from jaxmc.kernels.gradient.nuts import NUTS
-from jaxmc.run import derivatives, inputs
-from jaxmc.run.advance import Counts
-from jaxmc.run.batch import Job
-from jaxmc.run.drive import Outcome, run_from_host, run_traced
-from jaxmc.run.evidence import Evidence
-from jaxmc.run.launch import launch
-from jaxmc.run.result import Result, blank_if_invalid
-from jaxmc.run.schedule import plan
+from jaxmc.run import inputs
+from jaxmc.run.execute import execute
+from jaxmc.run.result import Result, checked
 
 _MAX_STEPS = 2**31 - 2**20
-_CHUNK_BYTES = 2**22
-# Rows of a chunk. Two sizes, so that a new number of draws rarely compiles anything.
-_SHORT_CHUNK, _LONG_CHUNK = 1024, 16384
-# The most that one `Info` adds to a draw, and each member of an ensemble besides.
-_INFO_BYTES, _MEMBER_BYTES = 48, 16
 
 
 def sample(
@@ -103,16 +90,11 @@ def sample(
             seed, pilot, target, positions, exact, warmup, progress
         )
         exact, warmup = True, 0
-    result = _run(seed, kernel, target, positions, exact, record, warmup, draws, thin, progress)
+    result = execute(seed, kernel, target, positions, exact, record, warmup, draws, thin, progress)
     if pilot_gradients is not None:
         counts = jax.tree.map(operator.add, result.gradient_counts, pilot_gradients)
         result = result.replace(gradient_counts=counts)
-    if not is_traced(result) and result.problems:
-        message = "\n".join(map(str, result.problems))
-        if not result.valid:
-            raise SamplingError(message, result)
-        warnings.warn(message, SamplingWarning, stacklevel=2)
-    return result
+    return checked(result)
 
 
 def _after_pilot(
@@ -127,7 +109,7 @@ def _after_pilot(
     """The kernel and the starts that a pilot run leads to, and its gradient counts."""
     if isinstance(positions, Extended):
         positions = jax.vmap(plain)(positions)
-    run = _run(
+    run = execute(
         ~seed,
         pilot.kernel,
         target,
@@ -142,86 +124,3 @@ def _after_pilot(
     if not is_traced(run) and not run.valid:
         raise SamplingError("\n".join(map(str, run.problems)))
     return *pilot.conclude(run.kernel, run.estimates, run.state), run.gradient_counts
-
-
-def _run(
-    seed: Array,
-    kernel: Kernel,
-    target: Target,
-    positions: PyTree,
-    exact: bool,
-    record: Any,
-    warmup: int | None,
-    draws: int,
-    thin: int,
-    progress: bool | None,
-) -> Result:
-    """A run from checked arguments, with nothing raised or warned about its draws."""
-    chains, one = len(jax.tree.leaves(positions)[0]), jax.tree.map(lambda x: x[0], positions)
-    space, given_kernel = target.space(plain(one)), kernel
-    record, is_digested = inputs.bind_record(record, target, plain(one))
-    row = jax.tree.leaves(plain(one) if record is None else jax.eval_shape(record, plain(one)))
-    draw_bytes = sum(x.size * x.dtype.itemsize for x in row)
-    info_bytes = _INFO_BYTES * (1 + sum(len(atom.path) for atom in kernel.atoms()))
-    inputs.require_memory(draws * chains * (draw_bytes + info_bytes))
-
-    sources = (kernel, target, positions, record, inputs.closed_over(kernel, target, record, one))
-    traced = is_traced(seed, sources)
-    if traced:
-        kernel, target, positions, record, _ = jax.lax.stop_gradient(sources)
-    start = launch(seed, kernel, target, positions, tune=warmup != 0, exact=exact, traced=traced)
-    members = pooled_members(start.states)
-    info_bytes += _MEMBER_BYTES * start.states.size if isinstance(start.states, Ensemble) else 0
-    row_bytes = chains * ((members or 1) * draw_bytes + info_bytes)
-    inputs.require_memory(draws * row_bytes)
-
-    schedule = plan(start.tuner, start.states, warmup, draws, thin)
-    evidence = Evidence(
-        start=start.report,
-        counts=Counts(*np.zeros((len(Counts._fields), chains), np.int32)),
-        unbounded=np.zeros(len(space.names), bool),
-        log_density=start.report.log_density,
-        names=space.names,
-        steps=draws * thin,
-        fixed=space.fixed_entries(plain(one)) if record is None else (),
-        reads_density=any(atom.kernel.cache > Cache.POSITION for atom in kernel.atoms()),
-        members=members or 1,
-    )
-    if traced:
-        outcome = run_traced(Job(seed, target, record, draws), start, schedule, evidence)
-        outcome = derivatives.undefined(outcome, sources)
-    else:
-        rows = _SHORT_CHUNK if draws <= _LONG_CHUNK else _LONG_CHUNK
-        job = Job(seed, target, record, max(1, min(_CHUNK_BYTES // row_bytes, rows)))
-        outcome = run_from_host(job, start, schedule, evidence, progress)
-
-    kept, log_weights = jax.tree.map(_members_as_rows, outcome.kept) if members else outcome.kept
-    kept, digest = kept if is_digested else (kept, None)
-    valid = outcome.evidence.valid
-    return Result(
-        draws=blank_if_invalid(kept, valid),
-        valid=valid,
-        kernel=outcome.tuner.finish(given_kernel),
-        state=outcome.states,
-        info=outcome.info,
-        evidence=outcome.evidence.replace(digest=digest),
-        gradient_counts=(start.gradients + outcome.gradients, outcome.tuner.num_gradients),
-        log_weights=log_weights,
-        estimates=blank_if_invalid(_estimates(target, outcome), valid),
-    )
-
-
-def _members_as_rows(x: AnyArray) -> AnyArray:
-    """From `[chain, draw, member, ...]` to `[chain * member, draw, ...]`."""
-    chains, draws, members, *shape = x.shape
-    return x.swapaxes(1, 2).reshape(chains * members, draws, *shape)
-
-
-def _estimates(target: Target, outcome: Outcome) -> dict[str, Any]:
-    kernel, states = outcome.tuner.kernel, outcome.states
-    if type(kernel).estimates is Kernel.estimates:
-        return {}
-    if not is_traced(outcome):
-        kernel, states = jax.device_get((kernel, states))
-    with np.errstate(all="ignore"):
-        return kernel.estimates(target, states, outcome.info)

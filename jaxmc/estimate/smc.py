@@ -1,0 +1,253 @@
+"""Adaptive tempered sequential Monte Carlo. The particles are the chains of the one runner."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.nn import logsumexp
+
+from jaxmc.core.arrays import Array, PyTree, is_traced, namespace
+from jaxmc.core.checks import count, require
+from jaxmc.core.errors import Problem, SamplingError
+from jaxmc.core.layered import Extended, copies
+from jaxmc.core.path import Path
+from jaxmc.core.program import call, compiled
+from jaxmc.core.random import NoiseShape, draw_noise, seed_words
+from jaxmc.core.target import Differentiated, Target, TargetLike, richest_view
+from jaxmc.core.tuner import Stage, Tuner, Window
+from jaxmc.estimate.particles import next_beta, systematic
+from jaxmc.kernels.tempering.ladder import LadderKernel
+from jaxmc.run import derivatives, inputs, xla_cpu
+from jaxmc.run.advance import Counts, advance
+from jaxmc.run.batch import Job, chains_first
+from jaxmc.run.evidence import Evidence, start_chains
+from jaxmc.run.result import Result, blank_if_invalid, checked
+from jaxmc.tuning.reference import fit_reference
+from jaxmc.tuning.starts import FIRST_STEP
+
+_MAX_STAGES = 1000
+_WARMUPS_PER_STAGE = 0.01
+_DOUBTFUL_ERROR = 0.3
+
+
+class SMCResult(Result):
+    """A `Result` whose draws are `[chain, particle, ...]`, with relatives next to each other."""
+
+    def _findings(self, estimates: dict[str, Any]) -> list[Problem]:
+        if not (error := estimates["log_evidence_error"]) > _DOUBTFUL_ERROR:
+            return []
+        message = f"The independent runs disagree: the error of log_evidence is {error:.2g}."
+        return [Problem("evidence", message, "Use more particles or steps, or a higher ess.")]
+
+
+class _Particles(NamedTuple):
+    """All independent runs, one after another on the first axis of `states`."""
+
+    beta: Array
+    stages: Array
+    log_evidence: Array
+    gradients: Array
+    tuner: Tuner
+    states: Any
+
+
+def smc(
+    key: int | Array,
+    target: TargetLike | Callable[..., Any],
+    position: PyTree,
+    kernel: Any = None,
+    *,
+    args: tuple[Any, ...] = (),
+    constraints: PyTree = None,
+    reference: Any = None,
+    chains: int = 4,
+    particles: int = 1024,
+    steps: int | None = None,
+    ess: float = 0.7,
+    record: Callable[[PyTree], PyTree] | None = None,
+) -> Result:
+    """Carry particles from a reference to the target, and estimate the evidence on the way.
+
+    Each stage cools as far as the weights allow, resamples, and moves every particle with the
+    kernel, which tunes itself as it goes (Del Moral, Doucet and Jasra, 2006; Jasra et al., 2011).
+    The bias falls as `1 / particles`. A mode that loses its particles on the way stays lost.
+
+    Args:
+        key, target, args, constraints, record: As for `sample`.
+        position: It gives the shapes, and the search for modes starts from it.
+        kernel: As for `ParallelTempering`.
+        reference: A `Reference`, such as the prior. `None` is fitted to the modes that a search
+            finds; on booleans and spins it is the uniform law.
+        chains: The number of independent runs, whose spread gives the errors.
+        particles: Their number in each run.
+        steps: Steps of the kernel in each stage. `None` suits the kernel and the dimension.
+        ess: The share of the particles that the weights of one stage are worth.
+
+    Returns:
+        Draws `[chain, particle, ...]`, with the estimates "log_evidence", "log_evidence_error" and
+        "stages".
+    """
+    chains, particles = count("chains", chains), count("particles", particles, 16)
+    steps = None if steps is None else count("steps", steps, 1, 2**20)
+    require("ess", ess, "in (0, 1)", lambda x: x.ndim == 0 and 0 < x < 1)
+    if isinstance(position, inputs.PerChain | Extended):
+        raise ValueError("smc draws its own particles, so it takes one position.")
+    target = inputs.gather_target(target, args, constraints)
+    ladder = LadderKernel(kernel, reference=reference).resolved(target, position)
+    one = ladder.conform_one(target, position)
+    inputs.require_memory(8 * chains * particles * sum(x.nbytes for x in jax.tree.leaves(one)))
+    seed, target = seed_words(key), inputs.bind_target(target, one)
+    sources = (ladder, target, one)
+    if traced := is_traced(seed, sources):
+        ladder, target, one = lax.stop_gradient(sources)
+
+    reference, cost = call(_reference, seed, ladder, target, one)
+    if cost is not None and not traced:
+        reference = reference.trimmed()
+    path, blank = Path(target, reference), np.zeros((chains, particles), bool)
+    swarm = call(_begin, seed, ladder.replace(reference=reference), path, one, blank)
+    steps = steps or max(4, round(swarm.tuner.default_length(swarm.states) * _WARMUPS_PER_STAGE))
+    swarm, counts, info = _cool(Job(seed, path, None, 1), swarm, np.int32(steps), ess)
+    outputs = call(_finish, ladder.kernel, target, swarm, info, counts, blank)
+    if is_traced(outputs):
+        outputs, swarm = derivatives.undefined((outputs, swarm), (sources, reference))
+    else:
+        outputs, swarm = jax.device_get((outputs, swarm))
+        if not np.isfinite(swarm.log_evidence).all():
+            raise SamplingError(
+                "In some run the target's density was zero or NaN at every particle. Check the "
+                "density and the data, or use a reference that overlaps the target."
+            )
+    positions, info, report, counts, log_density = outputs
+    space = target.space(one)
+    evidence = Evidence(
+        start=report,
+        counts=Counts(*counts),
+        unbounded=np.zeros(len(space.names), bool),
+        log_density=log_density,
+        names=space.names,
+        steps=steps * particles,
+        fixed=space.fixed_entries(one) if record is None else (),
+    )
+    if record is None and (digest := getattr(target, "digest", None)):
+        evidence = evidence.replace(digest=jax.vmap(jax.vmap(digest))(positions))
+    draws = positions if record is None else jax.vmap(jax.vmap(record))(positions)
+    result = SMCResult(
+        draws=blank_if_invalid(draws, evidence.valid),
+        valid=evidence.valid,
+        kernel=swarm.tuner.finish(ladder.kernel),
+        state=swarm.states,
+        info=info,
+        evidence=evidence,
+        gradient_counts=(
+            swarm.gradients,
+            swarm.tuner.num_gradients + (0 if cost is None else cost),
+        ),
+        estimates=blank_if_invalid(_estimates(swarm), evidence.valid),
+    )
+    return checked(result)
+
+
+def _reference(seed: Array, ladder: Any, target: Target, one: PyTree) -> tuple[Any, Any]:
+    """The reference, and if it was fitted, the gradients that it cost."""
+    if ladder.log_mass_at_zero(target, one) is not None:
+        return ladder.reference, None
+    view = ladder.wants_reference(one) and richest_view(target, one)
+    if not isinstance(view, Differentiated):
+        raise SamplingError(
+            "smc can fit a reference only to a differentiable density of real values. Pass "
+            "reference=Reference(log_density, draw), such as the prior."
+        )
+    return fit_reference(seed, view, view.space.unconstrain(one)[None], 1)[::2]
+
+
+def _begin(seed: Array, ladder: Any, path: Path, one: PyTree, blank: Array) -> _Particles:
+    """Particles at `beta = 0`. Without a reference they are alike, until the first moves."""
+    kernel, positions = ladder.kernel, copies(one, blank.size)
+    if path.reference is not None:
+        shape = path.reference.noise_shape(path.target, one)
+        rows = jnp.arange(blank.size, dtype=jnp.uint32)
+        noise = draw_noise(~seed, jnp.uint32(0), rows, shape, 1)
+        positions = jax.vmap(lambda x: path.reference.sample(x, path.target, one))(noise)
+    states = jax.vmap(lambda x: kernel.init(path.at(0.0), x))(positions)
+    tuner = kernel.tuner().as_part(same_structure=True).begin(seed, path.at(0.0), states, True)[0]
+    zero = jnp.zeros((), states.log_density.dtype)
+    base = jnp.full(len(blank), zero + ladder.log_mass_at_zero(path.target, one))
+    gradients = jnp.full(len(blank), blank.shape[1] * (states.gradient is not None), jnp.int32)
+    return _Particles(zero, jnp.int32(0), base, gradients, tuner, states)
+
+
+def _cool(job: Job, swarm: _Particles, steps: Any, ess: Any) -> tuple[_Particles, Any, Any]:
+    if not is_traced(job, swarm, ess):
+        job = job.replace(may_mark=xla_cpu.needs_marking())
+        stage = compiled(_stage, job, swarm, steps, ess, options=xla_cpu.loop_options)
+        while (last := stage(job, swarm, steps, ess))[0].beta.item() < 1:
+            swarm = last[0]
+        return last
+    stage = jax.jit(lambda swarm: _stage(job, swarm, steps, ess), inline=True)
+    blank = jax.tree.map(jnp.zeros_like, stage.eval_shape(swarm)[1:])
+    return lax.while_loop(
+        lambda last: last[0].beta < 1, lambda last: stage(last[0]), (swarm, *blank)
+    )
+
+
+def _stage(job: Job, swarm: _Particles, steps: Array, ess: Any) -> tuple[_Particles, Any, Any]:
+    """Cool, resample and move. Also returns the moves' counts, and their last `Info`."""
+    path: Any = job.target
+    chains, number = len(swarm.log_evidence), swarm.stages
+    slopes = jax.vmap(path.slope)(swarm.states).reshape(chains, -1)
+    beta = jnp.where(number < _MAX_STAGES, next_beta(swarm.beta, slopes, ess), 1)
+    if path.reference is None:
+        beta = jnp.where(number == 0, 0, beta)
+    log_weights = jnp.where(beta > swarm.beta, (beta - swarm.beta) * slopes, 0)
+    shape, runs = NoiseShape(uniforms=1, dtype=slopes.dtype), jnp.arange(chains, dtype=jnp.uint32)
+    noise = draw_noise(
+        ~job.seed, jnp.uint32(FIRST_STEP) + number.astype(jnp.uint32), runs, shape, 1
+    )
+    parents = jax.vmap(systematic)(noise.uniform[:, 0], log_weights)
+    parents = (parents + slopes.shape[1] * jnp.arange(chains)[:, None]).ravel()
+    states = jax.tree.map(lambda x: x[parents], swarm.states)
+
+    rows, start = swarm.tuner.rows, number * steps
+    stage = jnp.where(number == 0, int(Stage.ROUGH), int(Stage.FIT))
+    window = Window(start, start + steps, (steps + rows - 1) // rows, stage)
+    job = job.replace(target=path.at(beta), record=lambda _: (), capacity=rows)
+    states = jax.vmap(functools.partial(path.moved, beta))(states)
+    chunk = advance(job, swarm.tuner, states, window, window.start, window.stop)
+    counts = chunk.counts.reshape(len(chunk.counts), chains, -1).sum(2, dtype=jnp.int32)
+    info = jax.tree.map(lambda x: x[:, window.rows - 1], chains_first(chunk.rows[1], states))
+    swarm = _Particles(
+        beta=beta,
+        stages=number + 1,
+        log_evidence=swarm.log_evidence + logsumexp(log_weights, 1) - math.log(slopes.shape[1]),
+        gradients=swarm.gradients + Counts(*counts).gradients,
+        tuner=chunk.tuner.after_window(job.target, chunk.states, window),
+        states=chunk.states,
+    )
+    return swarm, counts, info
+
+
+def _finish(kernel: Any, target: Target, swarm: Any, info: Any, counts: Any, blank: Array) -> Any:
+    positions, info, values = jax.tree.map(
+        lambda x: x.reshape(*blank.shape, *x.shape[1:]),
+        (swarm.states.position, info, swarm.states.log_density),
+    )
+    report = start_chains(kernel, target, jax.tree.map(lambda x: x[:, 0], positions))[1]
+    report = report.replace(bad_gradients=report.bad_gradients & False)
+    return positions, info, report, counts, values.min(1) + 0 * swarm.log_evidence
+
+
+def _estimates(swarm: _Particles) -> dict[str, Any]:
+    xp, logs = namespace(swarm.log_evidence), swarm.log_evidence
+    ratios = xp.exp(logs - logs.max())
+    error = logs.std(ddof=1) / len(logs) ** 0.5 if len(logs) > 1 else xp.nan * logs[0]
+    return {
+        "log_evidence": logs.max() + xp.log(ratios.mean()),
+        "log_evidence_error": error,
+        "stages": swarm.stages,
+    }
