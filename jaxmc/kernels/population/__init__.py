@@ -1,0 +1,1 @@
+"""Kernels whose state is a population of members."""

@@ -1,0 +1,125 @@
+"""The warm-up of populations that move along lines.
+
+Lines alone collapse a population that starts far out, or in the wrong shape, onto a subspace. So in
+warm-up each member also moves by itself, under a tuner that takes all members for chains.
+"""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.arrays import Array, PyTree, namespace
+from jaxmc.core.info import Info
+from jaxmc.core.layered import Members
+from jaxmc.core.struct import static
+from jaxmc.core.target import Point, Target
+from jaxmc.core.tuner import Stage, Tuner, Window
+from jaxmc.tuning.step_size import StepSizeSearch
+
+_ACCEPTANCE = 0.42
+# Wider steps gain little even in one dimension, and reach so far out that densities overflow.
+_MAX_SCALE = 5.0
+# Anchors in other modes must not shrink log(scale) below this share of the usual one.
+_LEAST_SHARE = 0.1
+# The most distinct starts that the members' own tuner finds.
+_STARTS = 32
+# The members pool what they learn, so they need only this part of one chain's warm-up.
+_SHORTER, _LEAST_STEPS = 3, 300
+
+
+class PopulationTuner(Tuner):
+    """Tunes the scale of an `AnchoredKernel`, and the kernel that moves each member by itself.
+
+    Attributes:
+        local: The tuner of the latter.
+    """
+
+    local: Tuner
+    tunes_scale: bool = static()
+    search: Any = None
+    least_scale: Any = None
+
+    @property
+    def rows(self) -> int:
+        return self.local.rows
+
+    @property
+    def num_gradients(self) -> Any:
+        return self.local.num_gradients
+
+    @property
+    def extra_window(self) -> Window | None:
+        return self.local.extra_window
+
+    def default_length(self, states: Any) -> int:
+        return max(self.local.default_length(states.shown) // _SHORTER, _LEAST_STEPS)
+
+    def begin(self, seed: Array, target: Target, states: Any, exact: bool) -> tuple[Self, PyTree]:
+        coordinates = states.members.coordinates
+        (chains, members, size), dtype = coordinates.shape, coordinates.dtype
+        local, found = self.local.begin(seed, target, _as_chains(states), exact)
+        positions = states.members.position
+        if not exact:
+            # Each population has starts of its own. If they shared them, all would hold the modes
+            # in the same wrong shares, and R-hat would not show it.
+            own = min(max(_STARTS // chains, 1), members)
+            rows = own * np.arange(chains)[:, None] + np.arange(members) % own
+            starts = jax.tree.map(lambda x: x[rows], found)
+            positions = jax.vmap(lambda x: self.kernel.scattered(target, x))(starts)
+        scale = usual_scale(size) if self.tunes_scale else self.kernel.scale
+        tuner = self.replace(
+            kernel=self.kernel.replace(members=members, scale=jnp.asarray(scale, dtype)),
+            search=StepSizeSearch.start(jnp.zeros((), dtype)),
+            least_scale=jnp.asarray(usual_scale(size) ** _LEAST_SHARE, dtype),
+        )
+        return tuner._with(local), Members(positions)
+
+    def entering(self, window: Window) -> Self:
+        tuner = self._with(self.local.entering(window))
+        if self.kernel.warming_up is None:
+            return tuner
+        warming_up = window.stage < int(Stage.SAMPLE)
+        return tuner.replace(kernel=tuner.kernel.replace(warming_up=warming_up))
+
+    def after_step(self, info: Info) -> Self:
+        tuner = self._with(self.local.after_step(info.parts[0]))
+        if not self.tunes_scale:
+            return tuner
+        error = info.acceptance_rate.mean() - _ACCEPTANCE
+        search, width = self.search.update(jnp.log(self.kernel.scale), error)
+        scale = jnp.clip(jnp.exp(width), self.least_scale, _MAX_SCALE)
+        return tuner.replace(search=search, kernel=tuner.kernel.replace(scale=scale))
+
+    def after_row(self, row: Array, target: Target, states: Any) -> Self:
+        return self._with(self.local.after_row(row, target, _as_chains(states)))
+
+    def after_window(self, target: Target, states: Any, window: Window) -> Self:
+        tuner = self._with(self.local.after_window(target, _as_chains(states), window))
+        return tuner.replace(search=jax.tree.map(lambda x: 0 * _on_host(x), self.search))
+
+    def finish(self, given: Any) -> Any:
+        local = None if given.local is None else self.local.finish(given.local)
+        scale = self.kernel.scale if self.tunes_scale else given.scale
+        return given.replace(kernel=local, members=self.kernel.members, scale=scale)
+
+    def _with(self, local: Tuner) -> Self:
+        return self.replace(local=local, kernel=self.kernel.replace(kernel=local.kernel))
+
+
+def usual_scale(size: int) -> float:
+    """The best scale on a normal of `size` dimensions."""
+    return min(math.exp(2.2 / math.sqrt(size)), _MAX_SCALE)
+
+
+def _as_chains(states: Any) -> Point:
+    """The members of all populations, on one axis."""
+    count = states.members.log_density.size
+    return jax.tree.map(lambda x: _on_host(x).reshape(count, *x.shape[2:]), states.members)
+
+
+def _on_host(x: Array) -> Any:
+    """Outside a trace a NumPy array, so that nothing is compiled for it."""
+    return namespace(x).asarray(x)
