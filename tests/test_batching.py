@@ -8,8 +8,8 @@ from jax import lax
 from jax.scipy import special
 
 import jaxmc as mc
+from jaxmc.core.chains_last import vmap_last
 from jaxmc.run import batch, xla_cpu
-from jaxmc.run.chains_last import vmap_last
 from tests.helpers import assert_mean, normal, quietly
 
 MATRIX = np.random.default_rng(0).normal(size=(6, 6)).astype("f")

@@ -101,9 +101,9 @@ class Tuner(Struct):
         """Learn from a window before `Stage.SETTLE`. Untraced, the structure may change."""
         return self
 
-    def trimmed(self) -> Self:
-        """Untraced only, after `begin`: the tuner without what it has found that it cannot use."""
-        return self
+    def trimmed(self, positions: PyTree) -> tuple[Self, PyTree]:
+        """Untraced only: the results of `begin`, without what it has found to be of no use."""
+        return self, positions
 
     def restart(self, target: Target, states: Any, window: Window) -> Any:
         """The states to go on from after `after_window`, if that has put them out of date."""

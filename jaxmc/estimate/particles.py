@@ -18,7 +18,7 @@ def next_beta(beta: Array, slopes: Array, ess: Array) -> Array:
 
     def is_affordable(log_share: Array) -> Array:
         weights = jnp.exp((1 - beta) * jnp.exp(log_share) * gaps)
-        return ~(weights.sum() ** 2 < ess * alive * (weights**2).sum())
+        return (ess * alive * jnp.sum((weights / weights.sum()) ** 2) <= 1) | (alive == 0)
 
     def bisect(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.arrays import Array, PyTree, namespace
+from jaxmc.core.chains_last import suits_last_axis, vmap_last
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Kernel, noise_driven
 from jaxmc.core.layered import Ensemble, Layered, start_of
@@ -15,7 +16,6 @@ from jaxmc.core.random import Noise, draw_noise
 from jaxmc.core.struct import Struct, static
 from jaxmc.core.target import Point, Target
 from jaxmc.run import xla_cpu
-from jaxmc.run.chains_last import vmap_last
 from jaxmc.run.known import recorded
 
 # Random numbers are drawn for as many steps at once as give about this many.
@@ -97,7 +97,7 @@ class Batch:
 
         if self.axis == 0:
             return jax.vmap(one_chain, (None, 0, 0))(kernel, noise, states)
-        return vmap_last(one_chain, kernel, noise, states, tile=xla_cpu.tile(self.chains))
+        return vmap_last(one_chain, kernel, noise, states)
 
     def _keep(self, states: Point) -> Kept:
         record = functools.partial(recorded, self._job.record or (lambda x: x))
@@ -119,10 +119,10 @@ def chains_first(rows: PyTree, states: Point) -> PyTree:
 
 
 def _chain_axis(states: Point) -> int:
-    """Last, if the chains fill a vector register and each of them is small."""
     chains = len(states.log_density)
-    if chains < 8:
+    if not suits_last_axis(chains, 0):
         return 0
     # Other states may have to build their position, which can be huge.
     positions = states.position if type(states) is Point else jax.eval_shape(start_of, states)
-    return -1 if sum(x.size for x in jax.tree.leaves(positions)) <= 128 * chains else 0
+    size = sum(x.size for x in jax.tree.leaves(positions)) // chains
+    return -1 if suits_last_axis(chains, size) else 0

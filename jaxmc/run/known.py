@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxmc.core.arrays import PyTree
-from jaxmc.run.chains_last import bind_equation, walk
+from jaxmc.core.chains_last import bind_equation, walk
 
 
 def recorded(record: Callable[[PyTree], PyTree], state: Any) -> PyTree:

@@ -73,7 +73,7 @@ def launch(
         return Launch(given, report, given, kernel.tuner(), gradients, real)
     begin: Any = _begin_exact if exact else _begin_near
     tuner, positions = call(begin, kernel.tuner(), seed, target, given, options=options)
-    tuner = tuner if traced else tuner.trimmed()
+    tuner, positions = (tuner, positions) if traced else tuner.trimmed(positions)
     # Settings shape a state only if it is layered, and otherwise the same program serves again.
     kernel = tuner.kernel if isinstance(given, Layered) else kernel
     states = call(start_chains, kernel, target, positions, options=options)[0]

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr
 
+from jaxmc.core.chains_last import ALONG_AXES, ELEMENTWISE
 from jaxmc.core.program import Options, Program, equations, trace
-from jaxmc.run.chains_last import ALONG_AXES, ELEMENTWISE
 
 # Past this much arithmetic in one operation, XLA's own kernels and threads are faster.
 _MAX_ELEMENTS, _MAX_PRODUCTS = 3000, 16384
@@ -57,13 +57,6 @@ def setup_options(density: Any) -> Options:
     if loops or sum(map(_elements, steps)) > _TINY_WORK:
         return ()
     return (("xla_backend_optimization_level", 0), *(_OLDER_EMITTERS if needs_marking() else ()))
-
-
-def tile(chains: int) -> int:
-    """How many chains to step at a time: few enough that their arrays stay in the fastest cache."""
-    if jax.default_backend() != "cpu":
-        return chains
-    return next((size for size in range(64, 31, -1) if chains % size == 0), chains)
 
 
 def fits_one_function(*programs: Any) -> bool:

@@ -16,9 +16,10 @@ from jaxmc.core.struct import static
 from jaxmc.core.target import Differentiated, Target, richest_view
 from jaxmc.core.tuner import Tuner, Window
 from jaxmc.tuning import spacing
-from jaxmc.tuning.reference import FittedReference, fit_reference
+from jaxmc.tuning.reference import FittedReference, fit_reference, overlap
 
 _STEPS_PER_RUNG = 30
+_NEAR = 0.5
 # A fitted reference may be so near the target that the only distance left is that of its wide
 # component. Rungs spent on that would be slow to move, so beta itself counts as distance too.
 _FITTED_DISTANCE = 0.5
@@ -31,12 +32,14 @@ class LadderTuner(Tuner):
         tuners: The inner kernel's tuner for each rung that it moves, stacked, without the kernels.
         sums: Over this window, for each rung: a count, and the sums of the slope's gap from
             `centres`, of its square, and of the chance that a swap with the next rung fails.
+        is_near: Whether a fitted reference is so good that rungs between the ends would be wasted.
     """
 
     tuners: Any = None
     sums: Any = None
     centres: Any = None
     own_gradients: Any = 0
+    is_near: Any = False
     is_ladder_open: bool = static(default=False)
     inner_length: int = static(default=1000)
     inner_rows: int = static(default=1)
@@ -57,6 +60,7 @@ class LadderTuner(Tuner):
         first = jax.tree.map(itemgetter(0), states)
         kernel, cost = self.kernel.resolved(target, first.position), jnp.int32(0)
         positions = jax.vmap(lambda state: state.start.positions)(states)
+        is_near = jnp.bool_(False)
         view = kernel.wants_reference(first.position) and richest_view(target, first.position)
         if isinstance(view, Differentiated):
             given = jax.vmap(view.space.unconstrain)(states.position)
@@ -66,6 +70,8 @@ class LadderTuner(Tuner):
                 starts = starts.reshape(len(given), rungs, -1)
                 positions = jax.vmap(jax.vmap(view.space.constrain))(starts)[0]
             betas = jnp.linspace(0, 1, rungs, dtype=first.log_density.dtype)
+            if not (exact or kernel.rungs):
+                is_near = overlap(seed, view, reference) > _NEAR
             kernel, exact = kernel.replace(reference=reference), True
         else:
             betas = kernel.ladder(target, first.start)
@@ -74,6 +80,7 @@ class LadderTuner(Tuner):
             sums=jnp.zeros((4, len(betas)), betas.dtype),
             centres=jnp.zeros_like(betas),
             own_gradients=cost.astype(jnp.int32),
+            is_near=is_near,
             is_ladder_open=self.kernel.betas is None,
         )
         tuner, positions = tuner._begin_rungs(seed, target, positions, exact)
@@ -102,10 +109,21 @@ class LadderTuner(Tuner):
         positions = jax.tree.map(lambda x, new: x.at[:, drawn:].set(new), positions, moved)
         return self._with(tuners).replace(**shapes), positions
 
-    def trimmed(self) -> Self:
-        if not isinstance(reference := self.kernel.reference, FittedReference):
-            return self
-        return self.replace(kernel=self.kernel.replace(reference=reference.trimmed()))
+    def trimmed(self, positions: PyTree) -> tuple[Self, PyTree]:
+        if not isinstance(self.kernel.reference, FittedReference):
+            return self, positions
+        tuner, positions = jax.device_get((self, positions))
+        kernel = tuner.kernel.replace(reference=tuner.kernel.reference.trimmed())
+        if not tuner.is_near:
+            return tuner.replace(kernel=kernel), positions
+        ends = [0, -1]
+        cold = jax.tree.map(lambda x: x[-1:], (kernel.rung_kernels, tuner.tuners))
+        return tuner.replace(
+            kernel=kernel.replace(betas=kernel.betas[ends], rung_kernels=cold[0]),
+            tuners=cold[1],
+            sums=tuner.sums[:, ends],
+            centres=tuner.centres[ends],
+        ), jax.tree.map(lambda x: x[:, ends], positions)
 
     def entering(self, window: Window) -> Self:
         return self._each(lambda tuner: tuner.entering(window))

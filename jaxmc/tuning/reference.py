@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.nn import logsumexp
 
-from jaxmc.core.arrays import Array, PyTree, full_precision
+from jaxmc.core.arrays import Array, PyTree, full_precision, matmul
 from jaxmc.core.path import BaseReference
 from jaxmc.core.position import precision
 from jaxmc.core.random import Noise, NoiseShape, draw_noise
@@ -19,7 +19,7 @@ from jaxmc.tuning.starts import FIRST_STEP, evaluate
 
 _MAX_DENSE = 128
 _MOST_MODES, _MOST_NUMBERS = 48, 2**16
-_SWEEPS = 8
+_SWEEPS, _TRIALS = 8, 256
 # Shares of the weight: for the wide component, and spread evenly in case a mass was misjudged.
 _WIDE, _EVEN = 0.05, 0.05
 
@@ -45,7 +45,12 @@ class FittedReference(BaseReference):
 
     def log_terms(self, coordinates: Array) -> Array:
         """Each component's weight times its density."""
-        squares = jnp.sum(jax.vmap(_times)(self.inverses, coordinates - self.means) ** 2, 1)
+        if self.inverses.ndim == 2:
+            scores = self.inverses * (coordinates - self.means)
+        else:  # one product serves all components
+            scores = matmul(self.inverses.reshape(-1, len(coordinates)), coordinates)
+            scores = scores.reshape(self.means.shape) - jax.vmap(_times)(self.inverses, self.means)
+        squares = jnp.sum(scores**2, 1)
         constant = len(coordinates) * math.log(2 * math.pi) / 2
         return self.log_weights - self.log_volumes - constant - squares / 2
 
@@ -62,9 +67,13 @@ class FittedReference(BaseReference):
         return NoiseShape(self.means.shape[1], 1, dtype=precision(position))
 
     def sample(self, noise: Noise, target: Target, like: PyTree) -> PyTree:
+        return target.space(like).constrain(self.draw(noise))[0]
+
+    def draw(self, noise: Noise) -> Array:
+        """One draw, in the coordinates."""
         chosen = _choose(noise.uniform[0], self.log_weights)
         mean, factor = (jnp.asarray(x)[chosen] for x in (self.means, self.factors))
-        return target.space(like).constrain(mean + _times(factor, noise.normal))[0]
+        return mean + _times(factor, noise.normal)
 
     def trimmed(self) -> Self:
         """Untraced only: without the components that are not used."""
@@ -99,6 +108,20 @@ def fit_reference(
     chosen = jax.vmap(_choose, (0, None))(picks, mixture.log_weights)
     cost = modes.num_gradients + _SWEEPS * count * points
     return _defended(mixture, is_dense), modes.spots.coordinates[chosen], cost
+
+
+def overlap(seed: Array, view: Unconstrained, reference: FittedReference) -> Array:
+    """How often draws of the reference would be accepted as proposals for the target."""
+    shape = NoiseShape(reference.means.shape[1], 1, dtype=reference.means.dtype)
+    rows = jnp.arange(_TRIALS, dtype=jnp.uint32)
+
+    def log_ratio(noise: Noise) -> Array:
+        coordinates, plain = reference.draw(noise), Unconstrained(view.target, view.space)
+        return evaluate(plain, coordinates).value - logsumexp(reference.log_terms(coordinates))
+
+    noise = draw_noise(seed, jnp.uint32(FIRST_STEP + 2**22), rows, shape, 1)
+    weights = jax.nn.softmax(jax.vmap(log_ratio)(noise))
+    return jnp.minimum(weights, weights[:, None]).sum() / _TRIALS
 
 
 def _times(factor: Array, vector: Array) -> Array:

@@ -58,6 +58,11 @@ class Composite(VisitingKernel):
             if not isinstance(part, Kernel):
                 hint = " Wrap a function that draws in Conditional." * callable(part)
                 raise ValueError(f"{type(self).__name__} takes kernels; got {part!r}.{hint}")
+            if part.takes_extended:
+                raise ValueError(
+                    f"{type(part).__name__} keeps more than a position, so it cannot be a part of "
+                    f"{type(self).__name__}. If it wraps a kernel, put the composite inside it."
+                )
             part.validate()
 
     @property

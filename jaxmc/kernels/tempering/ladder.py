@@ -43,7 +43,8 @@ class LadderKernel(Kernel):
     Attributes:
         kernel: It moves each rung, and is tuned for each by itself. `None` is `NUTS()`,
             `BitFlip()` on booleans, or a lattice model's own sweep.
-        rungs: Their number. `None` grows as the root of the dimension.
+        rungs: Their number. `None` grows as the root of the dimension; in an untraced run it is 2
+            if a fitted reference is close to the target.
         betas: A fixed ladder, rising to 1. `None` is tuned.
         reference: A `Reference`, such as the prior.
         hottest: Where a tuned ladder with no reference begins. `None` is 0 on booleans and spins,

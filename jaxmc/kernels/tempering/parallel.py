@@ -11,8 +11,9 @@ import numpy as np
 from jaxmc.core.arrays import Array, PyTree, namespace
 from jaxmc.core.errors import Problem
 from jaxmc.core.info import Info, summed, totals
+from jaxmc.core.lanes import map_members
 from jaxmc.core.layered import Ensemble, Members, copies, plain
-from jaxmc.core.position import precision
+from jaxmc.core.position import precision, size_of
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Target, TargetLike, as_target
 from jaxmc.core.tuner import Tuner
@@ -106,11 +107,13 @@ class ParallelTempering(LadderKernel):
         def move(kernel: Any, noise: Noise, beta: Array, member: Any) -> tuple[Any, Info]:
             return self.move_rung(kernel or shared, noise, target, beta, member)
 
-        members, infos = jax.vmap(move)(
+        members, infos = map_members(
+            move,
             self.rung_kernels,
             for_moves.rows(len(betas) - drawn),
             betas[drawn:],
             jax.tree.map(lambda x: x[drawn:], state.members),
+            size=2**30 if self.path(target).is_scaled else size_of(state.position),
         )
         others = Info(**summed(infos))
         if drawn:
@@ -140,7 +143,7 @@ class ParallelTempering(LadderKernel):
             members=jax.vmap(path.moved)(betas, members),
             headings=jnp.where(rung == 0, _COOLING, jnp.where(has_arrived, _HEATING, headings)),
             round_trips=state.round_trips + (headings[0] == _HEATING),
-            is_odd=~state.is_odd,
+            is_odd=~state.is_odd & (len(betas) > 2),
         )
         return state, slopes
 

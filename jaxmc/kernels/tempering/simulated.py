@@ -164,7 +164,7 @@ class SimulatedTempering(LadderKernel):
         up = state.level % 2 == state.is_odd
         other = jnp.clip(jnp.where(up, state.level + 1, state.level - 1), 0, state.rungs - 1)
         level = jnp.where(uniforms[0] < METROPOLIS(log_ratio(other)), other, state.level)
-        return state.replace(level=level, is_odd=~state.is_odd)
+        return state.replace(level=level, is_odd=~state.is_odd & (state.rungs > 2))
 
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
         xp, one = namespace(info), jax.tree.map(lambda x: x[0], states)

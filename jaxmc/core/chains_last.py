@@ -34,7 +34,12 @@ ALONG_AXES = frozenset(
     reduce_prod reduce_sum rev split squeeze stack unstack
     """.split()  # noqa: SIM905
 )
-_FOLDS = {"reduce_sum": lax.add, "reduce_and": lax.bitwise_and, "reduce_or": lax.bitwise_or}
+_FOLDS = {
+    "reduce_sum": lax.add,
+    "reduce_max": lax.max,
+    "reduce_and": lax.bitwise_and,
+    "reduce_or": lax.bitwise_or,
+}
 _MAX_UNROLLED = 16
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -44,15 +49,25 @@ class _Value(NamedTuple):
     batched: bool
 
 
-def vmap_last(function: Callable[..., Any], shared: PyTree, *batched: PyTree, tile: int) -> PyTree:
+def suits_last_axis(chains: int, size: int) -> bool:
+    """Whether the chains fill a vector register, and each is small at `size` entries."""
+    return chains >= 8 and size <= 128
+
+
+def vmap_last(
+    function: Callable[..., Any], shared: PyTree, *batched: PyTree, tile: int = 0
+) -> PyTree:
     """`function(shared, *one)` for each chain on the last axis of `batched`, and of the result.
 
-    The chains are taken `tile` at a time, which must divide their number.
+    The chains are taken `tile` at a time, which must divide their number. By default, on a CPU
+    they are few enough that their arrays stay in the fastest cache.
     """
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), batched)
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(shared, *one)
     leaves = jax.tree.leaves(batched)
     chains = leaves[0].shape[-1]
+    sizes = range(64, 31, -1) if jax.default_backend() == "cpu" else ()
+    tile = tile or next((size for size in sizes if chains % size == 0), chains)
 
     def run(leaves: list[Array]) -> list[Array]:
         inputs = [_Value(x, False) for x in jax.tree.leaves(shared)] + [
@@ -120,6 +135,8 @@ def _apply(equation: JaxprEqn, values: list[_Value], size: int) -> list[_Value]:
         outputs = bind(*(_spread(v, size, result.shape) for v in values))
     elif name in _FOLDS and (rows := _short_rows(values[0].array, params["axes"])):
         outputs = [functools.reduce(_FOLDS[name], rows)]
+    elif name == "dot_general" and all(flags) and (terms := _short_product(params, values)):
+        outputs = [functools.reduce(lax.add, terms)]
     elif name in ALONG_AXES:
         outputs = bind(*(_spread(v, size) for v in values))
     elif (output := _rearranged(name, params, values, size)) is not None:
@@ -164,6 +181,15 @@ def _short_rows(x: Array, axes: tuple[int, ...]) -> list[Array]:
     if len(axes) != 1 or x.shape[axes[0]] > _MAX_UNROLLED:
         return []
     return [lax.index_in_dim(x, i, axes[0], keepdims=False) for i in range(x.shape[axes[0]])]
+
+
+def _short_product(params: Any, values: list[_Value]) -> list[Array]:
+    """The terms of a small matrix times a vector, when each chain has its own of both."""
+    (summed, batch), (a, b) = params["dimension_numbers"], (value.array for value in values)
+    if batch[0] or min(a.ndim, b.ndim) > 2 or a.dtype != params["preferred_element_type"]:
+        return []
+    pairs = zip(_short_rows(a, summed[0]), _short_rows(b, summed[1]), strict=True)
+    return [x * y for x, y in pairs]
 
 
 def _spread(value: _Value, size: int, shape: tuple[int, ...] | None = None) -> Array:

@@ -1,0 +1,49 @@
+"""Mapping over the members of an ensemble, so that all members of all chains vectorise as one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+
+from jaxmc.core.arrays import PyTree
+from jaxmc.core.chains_last import suits_last_axis, vmap_last
+from jaxmc.core.program import Program, trace
+
+
+def map_members(function: Callable[..., Any], *stacked: PyTree, size: int) -> PyTree:
+    """`jax.vmap(function)(*stacked)`, where a member's position has `size` entries.
+
+    An outer `vmap` over chains is merged with this one, and the merged axis is kept last.
+    """
+    if not suits_last_axis(2**30, size):
+        return jax.vmap(function)(*stacked)
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stacked)
+    return _merging(size)(trace(function, *one), jax.tree.leaves(stacked))
+
+
+def _merging(size: int) -> Any:
+    def run(program: Program, stacked: list[Any]) -> PyTree:
+        if not suits_last_axis(len(stacked[0]), size):
+            return jax.vmap(program)(stacked)
+        outputs = vmap_last(Program.__call__, program, [jnp.moveaxis(x, 0, -1) for x in stacked])
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), outputs)
+
+    def batched(chains: int, flags: list[Any], program: Program, stacked: list[Any]) -> Any:
+        if any(jax.tree.leaves(flags[0])):  # each has its own data
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(flags))
+            outputs = jax.vmap(run, axes)(program, stacked)
+        else:
+            stacked = [
+                x if flag else jnp.broadcast_to(x, (chains, *x.shape))
+                for x, flag in zip(stacked, flags[1], strict=True)
+            ]
+            members = stacked[0].shape[1]
+            outputs = mapped(program, [x.reshape(chains * members, *x.shape[2:]) for x in stacked])
+            outputs = jax.tree.map(lambda x: x.reshape(chains, members, *x.shape[1:]), outputs)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    mapped = custom_vmap(run)
+    mapped.def_vmap(batched)
+    return mapped
