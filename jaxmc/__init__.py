@@ -16,6 +16,8 @@ from jaxmc.core.target import Point, Target
 from jaxmc.estimate.anneal import Optimum, anneal
 from jaxmc.estimate.smc import smc
 from jaxmc.kernels.euclidean import EuclideanKernel
+from jaxmc.kernels.flat.multicanonical import Multicanonical
+from jaxmc.kernels.flat.stochastic import SAMC, GeneralizedWangLandau, WangLandau
 from jaxmc.kernels.gibbs.algebra import Compose, Mixture
 from jaxmc.kernels.gibbs.discrete import BitFlip, Enumerate, IntegerStep
 from jaxmc.kernels.gibbs.entrywise import Entrywise
@@ -27,11 +29,19 @@ from jaxmc.kernels.metropolis.hastings import AuxiliaryHastings, Independence, M
 from jaxmc.kernels.metropolis.hit_and_run import HitAndRun, Polytope
 from jaxmc.kernels.metropolis.multiple_try import MultipleTry, MultipleTryHastings
 from jaxmc.kernels.metropolis.random_walk import CoordinateWalk, RandomWalk
+from jaxmc.kernels.population.conjugate import ConjugateGradientMC
+from jaxmc.kernels.population.evolutionary import EvolutionaryMC
+from jaxmc.kernels.population.mutation import Mutation
+from jaxmc.kernels.population.sample_mh import SampleMH
+from jaxmc.kernels.population.snooker import Snooker
+from jaxmc.kernels.population.stretch import Stretch
 from jaxmc.kernels.slice.elliptical import EllipticalSlice
 from jaxmc.kernels.slice.exact import ExactSlice
 from jaxmc.kernels.slice.line import Slice
 from jaxmc.kernels.tempering.parallel import ParallelTempering
 from jaxmc.kernels.tempering.simulated import AtLevel, SimulatedTempering
+from jaxmc.kernels.weighted.dynamic import DynamicWeighting
+from jaxmc.kernels.weighted.tempered import TemperedDynamicWeighting
 from jaxmc.run.inputs import PerChain
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
@@ -44,21 +54,26 @@ __all__ = [
     "HMC",
     "MALA",
     "NUTS",
+    "SAMC",
     "AtLevel",
     "AuxiliaryHastings",
     "Barker",
     "BitFlip",
     "Compose",
     "Conditional",
+    "ConjugateGradientMC",
     "CoordinateWalk",
     "DenseMetric",
     "DiagonalMetric",
+    "DynamicWeighting",
     "EllipticalSlice",
     "Entrywise",
     "Enumerate",
     "EuclideanKernel",
+    "EvolutionaryMC",
     "ExactSlice",
     "Fault",
+    "GeneralizedWangLandau",
     "Gibbs",
     "Hastings",
     "HitAndRun",
@@ -72,8 +87,10 @@ __all__ = [
     "Metropolis",
     "MetropolisHastings",
     "Mixture",
+    "Multicanonical",
     "MultipleTry",
     "MultipleTryHastings",
+    "Mutation",
     "Noise",
     "NoiseShape",
     "Optimum",
@@ -85,12 +102,17 @@ __all__ = [
     "RandomWalk",
     "Reference",
     "Result",
+    "SampleMH",
     "SamplingError",
     "SamplingWarning",
     "SimulatedTempering",
     "Slice",
+    "Snooker",
+    "Stretch",
     "Summary",
     "Target",
+    "TemperedDynamicWeighting",
+    "WangLandau",
     "accept_or_reject",
     "anneal",
     "constraints",

@@ -8,6 +8,7 @@ from jax.scipy.stats import norm
 from scipy import special
 
 import jaxmc as mc
+from tests import flat_cases, population_cases
 from tests.helpers import MIX, SHAPES, UNMIX, drift, log_drift, skewed, skewed_draws
 
 CHAINS = 16_384
@@ -150,3 +151,5 @@ CASES = {name: (kernel, skewed, SKEWED) for name, kernel in ON_SKEWED.items()} |
         RNG.exponential(0.5, CHAINS),
     ),
 }
+CASES |= population_cases.CASES
+CASES |= flat_cases.CASES

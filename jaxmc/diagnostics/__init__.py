@@ -7,5 +7,6 @@ computed (under four draws, a constant, a draw that is not finite) is NaN, for t
 
 from jaxmc.diagnostics.agreement import nested_rhat, rhat
 from jaxmc.diagnostics.efficiency import autocorrelation, ess, mcse
+from jaxmc.diagnostics.thermodynamics import thermodynamics
 
-__all__ = ["autocorrelation", "ess", "mcse", "nested_rhat", "rhat"]
+__all__ = ["autocorrelation", "ess", "mcse", "nested_rhat", "rhat", "thermodynamics"]

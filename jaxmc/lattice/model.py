@@ -124,6 +124,12 @@ class LatticeModel(Target):
 
         return HeatBath()
 
+    def kernel_under_bias(self, by: Any) -> Any:
+        """The default kernel of a flat-histogram method that bins by `by`, if the model has one."""
+        from jaxmc.lattice.flat import kernel_under_bias  # which imports this module
+
+        return kernel_under_bias(self, by)
+
     def digest(self, position: Array) -> dict[str, Array]:
         """What `sample` judges a run of whole lattices by, in place of every site."""
         return self.measure(position)
