@@ -67,7 +67,7 @@ NORMAL = lattice.Autonormal((2, 3), 0.25, 1.5, periodic=(False, True))
 CASES = {
     f"lattice {name}": (kernel, model, exact_draws(model))
     for name, (kernel, model) in {
-        "HeatBath, packed, with signs and a free edge": (lattice.HeatBath(), SIGNS),
+        "HeatBath, packed, with signs and a free edge": (lattice.HeatBath(flip_all=True), SIGNS),
         "HeatBath on Potts": (lattice.HeatBath(), POTTS),
         "MetropolisSweep on odd sides": (lattice.MetropolisSweep(), ODD),
         "MetropolisSweep on Autonormal": (lattice.MetropolisSweep(), NORMAL),

@@ -32,6 +32,7 @@ KERNELS = {
     "Metropolis": lattice.MetropolisSweep(),
     "plain heat bath": lattice.HeatBath(packed=False),
     "plain Metropolis": lattice.MetropolisSweep(packed=False),
+    "flipping": lattice.HeatBath(flip_all=True),
     "random site": lattice.RandomSite(),
     "random heat bath": lattice.RandomSite(heat_bath=True),
     "clusters": lattice.SwendsenWang(),
@@ -46,6 +47,8 @@ MODELS = {
     "graph": ON_GRAPH,
     "Potts": POTTS,
 }
+# Chains on it tend to meet with its ends unlike, so stopping early has a large bias.
+SHORT = lattice.Ising(3, 1.0, 0.1, periodic=False)
 
 
 def cases(rows, default):
@@ -97,8 +100,9 @@ def exact_states(model):
             for kernel in KERNELS
             for name, model in MODELS.items()
             if packed.can_pack(model) or "plain" not in kernel
+            if (kernel, name) != ("flipping", "Potts")
         ],
-        default=[("Metropolis", "even"), ("heat bath", "odd")],
+        default=[("Metropolis", "even"), ("flipping", "odd")],
     ),
 )
 def test_chains_reach_the_law_at_positive_zero_and_negative_beta(kernel, name):
@@ -114,6 +118,40 @@ def test_exact_draws_follow_the_law(name):
     for factor in (1.0, 0.0) if name == "Potts" else (1.0, 0.0, -1.0):
         model = MODELS[name].scaled(factor)
         assert p_value(model, draw(model)) > FALSE_ALARM, factor
+
+
+@slow
+@pytest.mark.parametrize("name", ["ring", "cube", "signs"])
+def test_packed_exact_draws_follow_the_law(name, monkeypatch):
+    monkeypatch.setattr(exact, "_FEWEST_PACKED", 1)
+    monkeypatch.setattr(exact, "_spins", exact._spins.__wrapped__)  # or a cached one would run
+    draw = jax.jit(lambda model: exact_states(model))
+    for model in map(MODELS[name].scaled, (1.0, 0.0, -1.0)):
+        assert p_value(model, draw(model)) > FALSE_ALARM
+
+
+@slow
+def test_by_default_an_ordered_lattice_follows_a_weak_field_against_its_start():
+    model = lattice.Ising((4, 4), 2.0, -0.02)
+    states, log_weights = enumerated(model)
+    wanted = special.softmax(log_weights) @ states.mean((1, 2))
+    options = {"draws": 4000, "record": model.magnetization}
+    assert_mean(quietly(0, model, np.ones((4, 4)), **options), wanted)
+    pure = quietly(0, model, np.ones((4, 4)), lattice.HeatBath(), **options)
+    assert wanted < -0.5 and pure.mean() > 0.99
+
+
+@slow
+def test_a_small_ferromagnet_is_drawn_at_every_temperature():
+    betas = np.array([-0.3, 0.3, 0.55, 3.0])
+
+    def draw(key, beta):
+        return lattice.Ising((3, 4), beta).draw_exact(key)
+
+    draws = jax.jit(jax.vmap(draw))(KEYS, np.tile(betas, len(KEYS) // 4))
+    for i, beta in enumerate(betas):
+        assert p_value(lattice.Ising((3, 4), beta), draws[i::4]) > FALSE_ALARM
+    assert abs(draw(0, 3.0).sum()) == 12
 
 
 def test_exact_draws_match_the_autologistic_oracle():
@@ -171,7 +209,7 @@ def kaufman_misses(kernel, side, index, beta=None):
 )
 def test_energy_and_specific_heat_match_kaufman(kernel, side):
     misses = [kaufman_misses(kernel, side, index) for index in range(4)]
-    print(np.round(misses, 2).tolist())
+    print(kernel, side, np.round(misses, 2).tolist())
     assert np.max(misses) < 4
 
 
@@ -284,14 +322,15 @@ def test_clusters_with_half_the_coupling_or_half_the_field_are_caught(part, monk
 
 @slow
 def test_keeping_only_the_draws_that_coalesce_early_is_caught():
-    model = MODELS["odd"]
-    draws, succeeded = jax.vmap(lambda key: model.try_draw_exact(key, 2))(KEYS)
-    assert p_value(model, draws[succeeded]) < FALSE_ALARM
+    assert p_value(SHORT, exact_states(SHORT)) > FALSE_ALARM
+    keys = jax.random.split(jax.random.key(0), 16 * len(KEYS))  # few of them succeed
+    draws, succeeded = jax.vmap(lambda key: SHORT.try_draw_exact(key, 2))(keys)
+    assert p_value(SHORT, draws[succeeded]) < FALSE_ALARM
 
 
 @slow
 def test_coupling_into_the_future_is_caught(monkeypatch):
-    def until_they_meet(sweep, bounds, seed, limit):
+    def until_they_meet(sweep, bounds, seed, skip, limit):
         def step(carry):
             return carry[0] + 1, sweep(exact._seed_at(seed, carry[0]), carry[1])
 
@@ -300,4 +339,4 @@ def test_coupling_into_the_future_is_caught(monkeypatch):
 
     monkeypatch.setattr(exact, "_coalesce", until_they_meet)
     monkeypatch.setattr(exact, "_spins", exact._spins.__wrapped__)  # or a cached one would run
-    assert p_value(MODELS["odd"], exact_states(MODELS["odd"])) < FALSE_ALARM
+    assert p_value(SHORT, exact_states(SHORT)) < FALSE_ALARM

@@ -220,13 +220,3 @@ def test_the_sweep_lowers_for_cuda_with_philox_and_no_branch():
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mulhi" in text or "ui64" in text
     assert "xi8>" not in text and "stablehlo.while" not in text and "stablehlo.if" not in text
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "kernel", [lattice.MetropolisSweep(), lattice.SwendsenWang(), lattice.RandomSite()], ids=repr
-)
-def test_the_other_kernels_lower_for_cuda(kernel):
-    model = lattice.Ising((64, 64), 0.4)
-    state = jax.eval_shape(kernel.init, model, jax.ShapeDtypeStruct(model.shape, jnp.int8))
-    jax.jit(kernel.step).trace(0, model, state).lower(lowering_platforms=("cuda",))

@@ -5,6 +5,7 @@ doubles until they agree at 0. The numbers of each time stay the same in every r
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,6 @@ from jaxmc.core.lockstep import any_chain
 from jaxmc.core.random import NoiseShape, noise_from_key, seed_words, threefry
 from jaxmc.lattice import bitwise
 from jaxmc.lattice.clusters import cluster_labels
-from jaxmc.lattice.generators import random_words
 from jaxmc.lattice.ising import SpinModel
 from jaxmc.lattice.model import LatticeModel
 from jaxmc.lattice.packed import PackedSpins, can_pack, heat_bath_bits, updated
@@ -31,24 +31,39 @@ from jaxmc.lattice.swendsen_wang import random_colours
 Attempt = tuple[Array, Array, int]
 
 _FIRST_SWEEPS, _FEWEST_SWEEPS, _MOST_SWEEPS = 4, 2**7, 2**20
-# Site updates of one chain that take about a second.
-_PACKED_WORK, _PLAIN_WORK = 2**30, 2**26
-_MAX_CLUSTER_BONDS = 4096
+# Site updates of one chain that take a few seconds.
+_PACKED_WORK, _PLAIN_WORK = 2**29, 2**26
+# A smaller lattice fills too few words to repay the seconds that packing takes to compile.
+_FEWEST_PACKED = 256
+_QUICK_CLUSTER_BONDS, _MAX_CLUSTER_BONDS = 288, 4096
 # Keeps the seeds of the sweeps apart from the keys that `jax.random` derives from the same key.
 _STREAM = np.uint32(0x85EBCA6B)
 
 
 def draw_spins(model: SpinModel, key: Any, max_sweeps: int | None) -> Attempt:
     """Spins, which are zero if the chains did not coalesce."""
-    work = _PACKED_WORK if can_pack(model) else _PLAIN_WORK
+    work = _PACKED_WORK if _packs(model) else _PLAIN_WORK
     limit = _limit(max_sweeps, work // model.size)
-    spins, succeeded = _spins(model, seed_words(key), limit)
+    seed, by_clusters = seed_words(key), _suits_clusters(model)
+
+    def from_spins() -> tuple[Array, Array]:
+        return _spins(model, seed, by_clusters, limit)
+
+    def from_clusters() -> tuple[Array, Array]:
+        potts = Potts(model.geometry, 2, 2 * model.strength)
+        colours, succeeded = _colours(potts, seed, ~jnp.asarray(by_clusters), limit)
+        return jnp.where(succeeded, 2 * colours - 1, 0), succeeded
+
+    if is_traced(by_clusters):
+        spins, succeeded = select(by_clusters, from_clusters(), from_spins())
+    else:
+        spins, succeeded = from_clusters() if by_clusters else from_spins()
     return spins, succeeded, limit
 
 
 def draw_colours(model: Potts, key: Any, max_sweeps: int | None) -> Attempt:
     """Colours, which are -1 if the chains did not coalesce."""
-    bonds = int(np.prod(model.geometry.bond_shape))
+    bonds = math.prod(model.geometry.bond_shape)
     if bonds > _MAX_CLUSTER_BONDS:
         raise ValueError(
             f"Potts.draw_exact is limited to {_MAX_CLUSTER_BONDS:,} bonds; got {bonds:,}. "
@@ -57,7 +72,7 @@ def draw_colours(model: Potts, key: Any, max_sweeps: int | None) -> Attempt:
     if not is_traced(model.beta) and model.beta < 0:
         raise ValueError(f"Potts.draw_exact needs beta >= 0; got {model.beta}.")
     limit = _limit(max_sweeps, _PLAIN_WORK // bonds**2)
-    colours, succeeded = _colours(model, seed_words(key), limit)
+    colours, succeeded = _colours(model, seed_words(key), False, limit)
     return colours, succeeded, limit
 
 
@@ -73,6 +88,22 @@ def checked(model: LatticeModel, draw: Array, succeeded: Array, limit: int) -> A
     return draw
 
 
+def _suits_clusters(model: SpinModel) -> Any:
+    """Whether it is a small, ordered ferromagnet, whose spins would take ages to change sign.
+
+    Only the parameters may decide: falling back on clusters after a failure would bias the draw.
+    """
+    bonds = math.prod(model.geometry.bond_shape)
+    has_field = jnp.ndim(model.tilt) or not (is_traced(model.tilt) or model.tilt == 0)
+    if model.couplings is not None or has_field or bonds > _QUICK_CLUSTER_BONDS:
+        return False
+    return (model.strength * bonds > model.size) & (model.tilt == 0)
+
+
+def _packs(model: SpinModel) -> bool:
+    return can_pack(model) and model.size >= _FEWEST_PACKED
+
+
 def _limit(max_sweeps: Any, affordable: int) -> int:
     if max_sweeps is None:
         return 2 ** (min(max(affordable, _FEWEST_SWEEPS), _MOST_SWEEPS).bit_length() - 1)
@@ -80,21 +111,22 @@ def _limit(max_sweeps: Any, affordable: int) -> int:
 
 
 def _coalesce(
-    sweep: Callable[[Array, PyTree], PyTree], bounds: PyTree, seed: Array, limit: int
+    sweep: Callable[[Array, PyTree], PyTree], bounds: PyTree, seed: Array, skip: Any, limit: int
 ) -> tuple[PyTree, Array]:
     """The upper chain at time 0, and whether the lower one is there too.
 
     The leaves of `bounds` hold the upper and the lower start. Under `vmap` all members go as far
-    back as the slowest, which cannot change a draw that is already decided.
+    back as the slowest, which cannot change a draw that is already decided. A member with
+    `skip` set counts as done from the start.
     """
 
     def go_back(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         sweeps = jnp.minimum(jnp.maximum(2 * carry[0], _FIRST_SWEEPS), limit)
         ends = lax.fori_loop(0, sweeps, lambda i, x: sweep(_seed_at(seed, sweeps - i), x), bounds)
         agree = jnp.array([(x[0] == x[1]).all() for x in jax.tree.leaves(ends)]).all()
-        return sweeps, jax.tree.map(lambda x: x[0], ends), agree
+        return sweeps, jax.tree.map(lambda x: x[0], ends), agree | skip
 
-    start = (jnp.int32(0), jax.tree.map(lambda x: x[0], bounds), jnp.array(False))
+    start = (jnp.int32(0), jax.tree.map(lambda x: x[0], bounds), jnp.asarray(skip))
     return lax.while_loop(lambda c: any_chain(~c[2]) & (c[0] < limit), go_back, start)[1:]
 
 
@@ -103,19 +135,19 @@ def _seed_at(seed: Array, time: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="limit")
-def _spins(model: SpinModel, seed: Array, limit: int) -> tuple[Array, Array]:
+def _spins(model: SpinModel, seed: Array, skip: Any, limit: int) -> tuple[Array, Array]:
     model, top = lax.stop_gradient(model), jnp.ones(model.shape, jnp.int32)
-    if can_pack(model):
+    if _packs(model):
         state = PackedSpins.of(model, top)
         bounds = tuple(jnp.stack([x, jnp.zeros_like(x)]) for x in state.words)
         words, agree = _coalesce(
-            functools.partial(_packed_sweep, model, state), bounds, seed, limit
+            functools.partial(_packed_sweep, model, state), bounds, seed, skip, limit
         )
         spins, log_density = state.replace(words=words).position, state.log_density
     else:
         sweep = functools.partial(_plain_sweep, model)
         (spins, agree), log_density = (
-            _coalesce(sweep, jnp.stack([top, -top]), seed, limit),
+            _coalesce(sweep, jnp.stack([top, -top]), seed, skip, limit),
             model(top),
         )
     succeeded = agree & jnp.isfinite(log_density)
@@ -145,20 +177,21 @@ def _plain_sweep(model: SpinModel, seed: Array, bounds: Array) -> Array:
 
 
 def _packed_sweep(model: SpinModel, state: PackedSpins, seed: Array, bounds: PyTree) -> PyTree:
+    # A word for every bit of the uniforms, so that both bounds see the same ones.
+    shape = (2, bitwise.PRECISION, state.packing.size)
+    random = noise_from_key(seed, NoiseShape(words=math.prod(shape))).words.reshape(shape)
     words = list(bounds)
     for colour in range(2):
         near = jax.vmap(state.surroundings, (None, 0, None))(colour, words[1 - colour], seed[0])
         extremes = [jnp.stack([x[0] | x[1], x[0] & x[1]]) for x in near.pulls]
         pulls = select(model.strength < 0, [x[::-1] for x in extremes], extremes)
-        # A word for every bit of the uniforms, so that both bounds see the same ones.
-        random = random_words(seed, colour, state.packing.size, bitwise.PRECISION)
         update = jax.vmap(functools.partial(updated, model, heat_bath_bits), (0, None, 0))
-        words[colour] = update(near._replace(pulls=pulls), random, words[colour])
+        words[colour] = update(near._replace(pulls=pulls), list(random[colour]), words[colour])
     return tuple(words)
 
 
 @functools.partial(jax.jit, static_argnames="limit")
-def _colours(model: Potts, seed: Array, limit: int) -> tuple[Array, Array]:
+def _colours(model: Potts, seed: Array, skip: Any, limit: int) -> tuple[Array, Array]:
     model, dtype = lax.stop_gradient(model), jnp.result_type(float)
     geometry = model.geometry
     sites = jnp.arange(model.size, dtype=jnp.int32).reshape(model.shape)
@@ -181,7 +214,9 @@ def _colours(model: Potts, seed: Array, limit: int) -> tuple[Array, Array]:
 
         return lax.fori_loop(0, len(first), update, bounds)
 
-    is_open, agree = _coalesce(sweep, jnp.stack([exists, jnp.zeros_like(exists)]), seed, limit)
+    is_open, agree = _coalesce(
+        sweep, jnp.stack([exists, jnp.zeros_like(exists)]), seed, skip, limit
+    )
     colours = random_colours(_seed_at(seed, jnp.int32(0)), labels(is_open), model.q, dtype)
     succeeded = agree & (model.beta >= 0)
     return jnp.where(succeeded, colours, -1), succeeded

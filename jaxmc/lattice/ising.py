@@ -46,6 +46,10 @@ class SpinModel(LatticeModel):
     def propose(self, uniform: Array, values: Array) -> Array:
         return -values
 
+    def default_kernel(self) -> Any:
+        has_field = is_traced(self._field) or bool(np.any(self._field))
+        return super().default_kernel().replace(flip_all=has_field)
+
     def conform(self, position: PyTree) -> Array:
         spins = super().conform(position)
         return spins.astype(np.int8) if spins.dtype.kind in "bu" else spins
@@ -72,11 +76,12 @@ class SpinModel(LatticeModel):
         """One exact draw, by coupling from the past (Propp and Wilson, 1996).
 
         It costs a few times the sweeps that the heat bath needs to forget its start, so it is
-        hopeless well inside the ordered phase of a large lattice without a field.
+        hopeless well inside the ordered phase of a large lattice without a field. A small
+        ferromagnet without a field is spared that: when it is cold, its clusters are coupled.
 
         Args:
             key: An integer seed or a JAX key.
-            max_sweeps: How far back to go. `None` allows a few seconds of work.
+            max_sweeps: How far back to go. `None` allows about ten seconds of work.
 
         Returns:
             `int32` spins. Under `jit` or `vmap` a failure cannot raise, and gives zeros, which no
@@ -96,6 +101,11 @@ class SpinModel(LatticeModel):
         from jaxmc.lattice import exact
 
         return exact.draw_spins(self, key, max_sweeps)[:2]
+
+    @property
+    def _field(self) -> Any:
+        """The parameter that `tilt` is a multiple of."""
+        return self.tilt
 
     def _is_allowed(self, position: Array) -> Array:
         return countable(_all_spins, None)(position)
@@ -150,6 +160,10 @@ class Ising(SpinModel):
     @property
     def tilt(self) -> Any:
         return self.beta * self.field
+
+    @property
+    def _field(self) -> Any:
+        return self.field
 
     def scaled(self, factor: Scalar) -> Self:
         return self.replace(beta=factor * self.beta)

@@ -115,8 +115,19 @@ class PackedSpins(Struct):
         for colour in range(2):
             near = self.surroundings(colour, words[1 - colour], seed[0])
             random = random_words(seed, colour, self.packing.size, bitwise.FEW_WORDS)
-            words[colour] = updated(model, rule, near, random, words[colour])
+            # Or a GPU may work the first colour out again for each of its neighbours.
+            words[colour] = lax.optimization_barrier(
+                updated(model, rule, near, random, words[colour])
+            )
         return self.replace(words=tuple(words)).recounted(model, near)
+
+    def negated_if(self, flag: Array, model: Any) -> Self:
+        """The state with every spin negated if the flag is set."""
+        mask = -flag.astype(jnp.uint32)
+        masks = (mask if x is None else mask & x.ravel() for x in map(self.packing.present, (0, 1)))
+        sums = self.sums._replace(sites=jnp.where(flag, -self.sums.sites, self.sums.sites))
+        words = tuple(map(jnp.bitwise_xor, self.words, masks))
+        return self.replace(words=words, sums=sums, log_density=model.log_weight(sums, self))
 
     def recounted(self, model: Any, near: Surroundings) -> Self:
         """The state with its sums and log density, given what surrounds the second colour."""

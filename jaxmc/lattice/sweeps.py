@@ -4,15 +4,17 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from jaxmc.core.accept import METROPOLIS
+from jaxmc.core.accept import METROPOLIS, Barker
 from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.errors import SamplingError
 from jaxmc.core.info import Info
 from jaxmc.core.position import precision
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Target, TargetLike, as_target
+from jaxmc.lattice.ising import SpinModel
 from jaxmc.lattice.kernel import LatticeKernel, arrived
-from jaxmc.lattice.model import Bonds, LatticeModel, as_model, unless_spoilt
+from jaxmc.lattice.model import Bonds, LatticeModel, Sums, as_model, unless_spoilt
 from jaxmc.lattice.packed import PackedSpins, can_pack, heat_bath_bits, metropolis_bits
 
 
@@ -20,6 +22,7 @@ class Sweep(LatticeKernel):
     """The base of sweeps, which differ in how they update the sites of one colour."""
 
     packed: bool = static(default=True)
+    flip_all: bool = static(default=False)
 
     _uniforms_per_site: ClassVar[int]
     _bit_rule: ClassVar[Any]
@@ -28,8 +31,14 @@ class Sweep(LatticeKernel):
         raise NotImplementedError
 
     def validate(self) -> None:
-        if not isinstance(self.packed, bool):
-            raise ValueError(f"packed must be True or False; got {self.packed!r}.")
+        for name in ("packed", "flip_all"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False; got {value!r}.")
+
+    def conform(self, target: Target, position: PyTree) -> PyTree:
+        if self.flip_all and not isinstance(as_model(target, self), SpinModel):
+            raise SamplingError(f"flip_all needs spins of ±1; got a {type(target).__name__}.")
+        return super().conform(target, position)
 
     def init(self, target: TargetLike, position: PyTree) -> Any:
         target = as_target(target)
@@ -42,25 +51,28 @@ class Sweep(LatticeKernel):
         return PackedSpins.of(target, point.position) if self._packs(target) else point
 
     def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
-        if self._packs(target):
-            return NoiseShape(words=2)
-        return NoiseShape(
-            uniforms=self._uniforms_per_site * position.size, dtype=precision(position)
-        )
+        packs = self._packs(target)
+        uniforms = 0 if packs else self._uniforms_per_site * position.size
+        return NoiseShape(0, uniforms + self.flip_all, 2 * packs, precision(position))
 
     def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
         model = as_model(target, self)
         if self._packs(model):
             new = state.swept(model, type(self)._bit_rule, noise.words)
+            if self.flip_all:
+                new = new.negated_if(_flips_all(model, noise.uniform[0], new.sums), model)
             value = unless_spoilt(new.log_density, state)
             return new.replace(log_density=value), Info(log_density=value)
-        uniforms = noise.uniform.reshape(-1, *model.shape)
+        uniforms = noise.uniform[int(self.flip_all) :].reshape(-1, *model.shape)
 
         def update(colour: Any, mask: Array, old: Array) -> Array:
             new = self._update(model, uniforms, model.bonds_of(colour, old), old)
             return jnp.where(mask, new.astype(old.dtype), old)
 
-        return arrived(model, model.geometry.by_colour(update, state.position), state)
+        new = model.geometry.by_colour(update, state.position)
+        if self.flip_all:
+            new = jnp.where(_flips_all(model, noise.uniform[0], model.sums(new)), -new, new)
+        return arrived(model, new, state)
 
     def _packs(self, target: Target) -> bool:
         return can_pack(as_model(target, self)) and self.packed
@@ -76,6 +88,8 @@ class HeatBath(Sweep):
     Attributes:
         packed: Whether to keep 32 spins in a word where the model allows it: on a grid with no
             odd periodic side, with a uniform field, and with couplings of ±1.
+        flip_all: Whether, in a field, a sweep ends by proposing to negate every spin. Without it
+            an ordered lattice can stay against the field for ever. `sample` sets it by default.
     """
 
     _uniforms_per_site = 1
@@ -93,7 +107,7 @@ class MetropolisSweep(Sweep):
     faster than `HeatBath` near and below a critical point, and very slowly when `beta` is nearly 0.
 
     Attributes:
-        packed: As for `HeatBath`.
+        packed, flip_all: As for `HeatBath`.
     """
 
     _uniforms_per_site = 2
@@ -105,3 +119,9 @@ class MetropolisSweep(Sweep):
         log_ratio = model.strength * (bonds(new) - bonds(old)) + model.tilt * own
         chance = jnp.where(log_ratio == 0, 0.5, METROPOLIS(log_ratio))
         return jnp.where(uniforms[1] < chance, new, old)
+
+
+def _flips_all(model: LatticeModel, uniform: Array, sums: Sums) -> Array:
+    """Whether to negate every spin, which changes no bond."""
+    log_ratio = model.log_weight(Sums(jnp.zeros_like(sums.bonds), -2 * sums.sites), uniform)
+    return (uniform < Barker()(log_ratio)) & jnp.any(model.tilt != 0)
