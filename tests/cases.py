@@ -8,7 +8,7 @@ from jax.scipy.stats import norm
 from scipy import special
 
 import jaxmc as mc
-from tests import flat_cases, population_cases
+from tests import flat_cases, lattice_cases, population_cases
 from tests.helpers import MIX, SHAPES, UNMIX, drift, log_drift, skewed, skewed_draws
 
 CHAINS = 16_384
@@ -153,3 +153,4 @@ CASES = {name: (kernel, skewed, SKEWED) for name, kernel in ON_SKEWED.items()} |
 }
 CASES |= population_cases.CASES
 CASES |= flat_cases.CASES
+CASES |= lattice_cases.CASES
