@@ -12,6 +12,9 @@ PARTS = {
     "posteriors": ("efficiency", "posteriors", True, 4),
     "large": ("efficiency", "large", False, 4),
     "gibbs": ("gibbs", "main", False, 4),
+    "tempering": ("tempering", "main", False, 1),
+    "lattice": ("lattice", "main", False, 1),
+    "population": ("population", "main", True, 1),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

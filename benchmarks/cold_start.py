@@ -30,7 +30,7 @@ mcmc.run(jax.random.key(0))
 mcmc.print_summary()
 """
 
-# One program for the whole run, and a summary of means and sds only.
+# One program for the whole run.
 BLACKJAX = """
 import blackjax
 from jax.scipy.stats import cauchy, norm
@@ -53,13 +53,19 @@ draws = np.asarray(jax.jit(lambda seeds: jax.lax.map(chain, seeds))(np.arange(4)
 print(draws.mean((0, 1)), draws.std((0, 1)))
 """
 
+BLACKJAX_DIAGNOSTICS = """
+from blackjax.diagnostics import effective_sample_size, potential_scale_reduction
+print(jax.jit(lambda x: (effective_sample_size(x), potential_scale_reduction(x)))(draws))
+"""
+
 
 def main(names):
     example = pathlib.Path(__file__).parents[1] / "examples" / "eight_schools.py"
     commands = {
         "jaxmc": [example],
         "NumPyro": ["-c", DATA + NUMPYRO],
-        "BlackJAX": ["-c", DATA + BLACKJAX],
+        "BlackJAX": ["-c", DATA + BLACKJAX + BLACKJAX_DIAGNOSTICS],
+        "BlackJAX, with no R-hat or ESS": ["-c", DATA + BLACKJAX],
     }
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 

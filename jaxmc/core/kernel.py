@@ -88,6 +88,10 @@ class Kernel(Struct):
         """The kernel with the parts whose default depends on the target. `sample` asks first."""
         return self
 
+    def detached(self, position: PyTree) -> Self:
+        """For one run, the kernel with users' functions as programs; see `program.detach`."""
+        return self
+
     def conform(self, target: Target, position: PyTree) -> PyTree:
         """The position as arrays, in the dtypes that this kernel's states have."""
         return as_arrays(position)

@@ -1,7 +1,7 @@
 """Paths of densities from an easy one at `beta = 0` to the user's at `beta = 1`."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxmc.core.arrays import Array, PyTree, Scalar, full_precision
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.position import cast_like, matched
+from jaxmc.core.program import detach
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.reweighted import Reweighted
 from jaxmc.core.struct import Struct
@@ -32,6 +33,10 @@ class BaseReference(Struct):
         """One position, shaped like this one."""
         raise NotImplementedError
 
+    def detached(self, like: PyTree) -> Self:
+        """See `Kernel.detached`."""
+        return self
+
 
 class Reference(BaseReference):
     """The easy end of a tempering path, such as the prior. The target stays the full density.
@@ -49,13 +54,23 @@ class Reference(BaseReference):
             raise ValueError("A Reference takes two functions: log_density(position), draw(key).")
 
     def at(self, target: Target, point: Point) -> Array:
-        with full_precision():
-            value = self.log_density(point.position)
-        return as_scalar(value, "The reference's log density", point.position)
+        return self._value(point.position)
 
     def sample(self, noise: Noise, target: Target, like: PyTree) -> PyTree:
+        return self._drawn(noise.key, like)
+
+    def detached(self, like: PyTree) -> Self:
+        key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+        draw = detach(lambda key: self._drawn(key, like), key)
+        return self.replace(log_density=detach(self._value, like), draw=draw)
+
+    def _value(self, position: PyTree) -> Array:
         with full_precision():
-            return cast_like(matched(self.draw(noise.key), like, "The reference's draw"), like)
+            return as_scalar(self.log_density(position), "The reference's log density", position)
+
+    def _drawn(self, key: Array, like: PyTree) -> PyTree:
+        with full_precision():
+            return cast_like(matched(self.draw(key), like, "The reference's draw"), like)
 
 
 def as_reference(reference: Any) -> BaseReference | None:

@@ -83,7 +83,7 @@ def has_users_code(tree: PyTree) -> bool:
 
 def compiled(
     function: Callable[..., Any], *like: PyTree, options: Options | Callable[[Jaxpr], Options] = ()
-) -> Callable[..., Any]:
+) -> Any:
     """One of jaxmc's own functions under `jit`, for arguments like these, in one run.
 
     `options` are for the compiler, and may depend on the traced program.

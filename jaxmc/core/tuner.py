@@ -105,10 +105,6 @@ class Tuner(Struct):
         """Untraced only: the results of `begin`, without what it has found to be of no use."""
         return self, positions
 
-    def restart(self, target: Target, states: Any, window: Window) -> Any:
-        """The states to go on from after `after_window`, if that has put them out of date."""
-        return states
-
     def finish(self, given: Any) -> Any:
         """The kernel as the user gave it, with the settings that were tuned filled in."""
         return given

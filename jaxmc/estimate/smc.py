@@ -102,6 +102,7 @@ def smc(
     one = ladder.conform_one(target, position)
     inputs.require_memory(8 * chains * particles * sum(x.nbytes for x in jax.tree.leaves(one)))
     seed, target = seed_words(key), inputs.bind_target(target, one)
+    ladder = ladder.detached(one)
     sources = (ladder, target, one)
     if traced := is_traced(seed, sources):
         ladder, target, one = lax.stop_gradient(sources)

@@ -1,8 +1,10 @@
 """Taking the compiled loop through a whole run: from the host, or inside a trace."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +15,8 @@ from jax import lax
 from jaxmc.core.arrays import PyTree
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.info import Info
-from jaxmc.core.program import call, compiled
-from jaxmc.core.target import Point, Target
+from jaxmc.core.program import call, compiled, has_users_code
+from jaxmc.core.target import Point
 from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.run import xla_cpu
 from jaxmc.run.advance import Chunk, Counts, advance
@@ -60,12 +62,12 @@ def _scan_windows(job: Job, tuner: Tuner, states: Point, table: Window) -> tuple
     @functools.partial(jax.jit, inline=True)
     def run_window(tuner: Tuner, states: Point, window: Window) -> Chunk:
         chunk = advance(job, tuner, states, window, window.start, window.stop)
-        tuner, states = lax.cond(
+        tuner = lax.cond(
             window.stage < int(Stage.SETTLE),
-            lambda: _learn(job.target, chunk.tuner, chunk.states, window),
-            lambda: (chunk.tuner, chunk.states),
+            lambda: chunk.tuner.after_window(job.target, chunk.states, window),
+            lambda: chunk.tuner,
         )
-        return chunk._replace(tuner=tuner, states=states)
+        return chunk._replace(tuner=tuner)
 
     def scan_step(chunk: Chunk, window: Window) -> tuple[Chunk, Any]:
         chunk = run_window(chunk.tuner, chunk.states, window)
@@ -103,6 +105,21 @@ def run_from_host(
     return Outcome(kept, info, loop.tuner, loop.states, evidence, Counts(*loop.counts).gradients)
 
 
+@contextlib.contextmanager
+def compiling_ahead(job: Job, tuner: Tuner, states: Point) -> Iterator[None]:
+    """Compile the loop in another thread during the block. JAX's cache hands it to the run."""
+    step = np.int32(0)
+    args = (job, tuner, states, Window(step, step, step, step), step, step)
+    if has_users_code(args):
+        yield
+        return
+    lowered = compiled(advance, *args, options=xla_cpu.loop_options).lower(*args)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lowered.compile)  # if it fails, so will the run's own attempt
+        yield
+        import scipy.special  # noqa: F401  # the diagnostics will need it
+
+
 def _nothing() -> None:
     pass
 
@@ -116,7 +133,7 @@ class _HostLoop:
     def __init__(self, job: Job, tuner: Tuner, states: Point, report: Callable[[int], Any]) -> None:
         self.tuner, self.states = tuner, states
         self.counts = np.zeros((len(Counts._fields), len(states.log_density)), np.int64)
-        self._job, self._report = job.replace(may_mark=xla_cpu.needs_marking()), report
+        self._job, self._report = job, report
         self._step, self._chunk_steps = 0, _FIRST_CHUNK_STEPS
         self._advance: Callable[..., Chunk] | None = None
 
@@ -129,9 +146,7 @@ class _HostLoop:
             self._report(steps * planned)
         if window.stage < Stage.SETTLE:
             structure: Any = jax.tree.structure(self.tuner)
-            self.tuner, self.states = _learn(
-                self._job.target, self.tuner, self.states, _typed(window)
-            )
+            self.tuner = self.tuner.after_window(self._job.target, self.states, _typed(window))
             if structure != jax.tree.structure(self.tuner):
                 self._advance = None
 
@@ -173,11 +188,6 @@ class _HostLoop:
         self._chunk_steps = max(affordable, _FIRST_CHUNK_STEPS if is_first else 1)
         self._step += steps
         return rows
-
-
-def _learn(target: Target, tuner: Tuner, states: Point, window: Window) -> tuple[Tuner, Point]:
-    tuner = tuner.after_window(target, states, window)
-    return tuner, tuner.restart(target, states, window)
 
 
 def _typed(window: Window) -> Window:

@@ -10,10 +10,10 @@ from jaxmc.core.cache import Cache
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.layered import Ensemble, plain, pooled_members
 from jaxmc.core.target import Target
-from jaxmc.run import derivatives, inputs
+from jaxmc.run import derivatives, inputs, xla_cpu
 from jaxmc.run.advance import Counts
 from jaxmc.run.batch import Job
-from jaxmc.run.drive import Outcome, run_from_host, run_traced
+from jaxmc.run.drive import Outcome, compiling_ahead, run_from_host, run_traced
 from jaxmc.run.evidence import Evidence
 from jaxmc.run.launch import launch
 from jaxmc.run.result import Result, blank_if_invalid
@@ -51,12 +51,27 @@ def execute(
     traced = is_traced(seed, sources)
     if traced:
         kernel, target, positions, record, _ = jax.lax.stop_gradient(sources)
-    start = launch(seed, kernel, target, positions, tune=warmup != 0, exact=exact, traced=traced)
-    members = pooled_members(start.states)
-    info_bytes += _MEMBER_BYTES * start.states.size if isinstance(start.states, Ensemble) else 0
-    row_bytes = chains * ((members or 1) * draw_bytes + info_bytes)
-    inputs.require_memory(draws * row_bytes)
 
+    def job_for(states: Any) -> Job:
+        per_member = _MEMBER_BYTES * states.size if isinstance(states, Ensemble) else 0
+        row_bytes = chains * ((pooled_members(states) or 1) * draw_bytes + info_bytes + per_member)
+        inputs.require_memory(draws * row_bytes)
+        if traced:
+            return Job(seed, target, record, draws)
+        rows = min(_CHUNK_BYTES // row_bytes, _SHORT_CHUNK if draws <= _LONG_CHUNK else _LONG_CHUNK)
+        return Job(seed, target, record, max(1, rows), xla_cpu.needs_marking())
+
+    start = launch(
+        seed,
+        kernel,
+        target,
+        positions,
+        tune=warmup != 0,
+        exact=exact,
+        traced=traced,
+        meanwhile=lambda tuner, states: compiling_ahead(job_for(states), tuner, states),
+    )
+    job, members = job_for(start.states), pooled_members(start.states)
     schedule = plan(start.tuner, start.states, warmup, draws, thin)
     evidence = Evidence(
         start=start.report,
@@ -70,11 +85,9 @@ def execute(
         members=members or 1,
     )
     if traced:
-        outcome = run_traced(Job(seed, target, record, draws), start, schedule, evidence)
+        outcome = run_traced(job, start, schedule, evidence)
         outcome = derivatives.undefined(outcome, sources)
     else:
-        rows = _SHORT_CHUNK if draws <= _LONG_CHUNK else _LONG_CHUNK
-        job = Job(seed, target, record, max(1, min(_CHUNK_BYTES // row_bytes, rows)))
         outcome = run_from_host(job, start, schedule, evidence, progress)
 
     kept, log_weights = jax.tree.map(_members_as_rows, outcome.kept) if members else outcome.kept

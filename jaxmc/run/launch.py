@@ -1,5 +1,7 @@
 """From the user's starts to chains that are ready to run."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -11,7 +13,7 @@ from jaxmc.core.coverage import real_block
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.layered import Layered, plain
-from jaxmc.core.program import call
+from jaxmc.core.program import call, compiled, has_users_code
 from jaxmc.core.space import leaf_names
 from jaxmc.core.target import Point, Target
 from jaxmc.core.tuner import Tuner
@@ -48,8 +50,12 @@ def launch(
     tune: bool,
     exact: bool,
     traced: bool,
+    meanwhile: Callable[[Tuner, Point], AbstractContextManager[Any]],
 ) -> Launch:
-    """Check the starts; with `tune`, let the kernel's tuner move them unless they are `exact`."""
+    """Check the starts; with `tune`, let the kernel's tuner move them unless they are `exact`.
+
+    That happens inside `meanwhile(tuner, states)`, which gets their shapes if those are known.
+    """
     options = () if traced else xla_cpu.setup_options(target.function)
     stays = not tune or type(kernel.tuner()).begin is Tuner.begin
     if stays and not exact:
@@ -71,8 +77,11 @@ def launch(
     real = real_block(kernel, _blank(positions))
     if stays:
         return Launch(given, report, given, kernel.tuner(), gradients, real)
-    begin: Any = _begin_exact if exact else _begin_near
-    tuner, positions = call(begin, kernel.tuner(), seed, target, given, options=options)
+    args = (kernel.tuner(), seed, target, given)
+    begin = compiled(_begin_exact if exact else _begin_near, *args, options=options)
+    is_foreseen = not (traced or has_users_code(args) or isinstance(given, Layered))
+    with meanwhile(begin.eval_shape(*args)[0], given) if is_foreseen else nullcontext():
+        tuner, positions = begin(*args)
     tuner, positions = (tuner, positions) if traced else tuner.trimmed(positions)
     # Settings shape a state only if it is layered, and otherwise the same program serves again.
     kernel = tuner.kernel if isinstance(given, Layered) else kernel

@@ -83,7 +83,7 @@ def sample(
     given = position.positions if isinstance(position, inputs.PerChain) else position
     kernel = kernel.resolved(target, given)
     one, positions = inputs.starts(kernel, target, position, chains)
-    target = inputs.bind_target(target, plain(one))
+    target, kernel = inputs.bind_target(target, plain(one)), kernel.detached(plain(one))
     exact = isinstance(position, inputs.PerChain | Extended)
     if warmup != 0 and (pilot := kernel.pilot(target, one)):
         kernel, positions, pilot_gradients = _after_pilot(

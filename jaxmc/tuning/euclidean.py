@@ -21,7 +21,7 @@ from jaxmc.tuning.starts import find_starts
 from jaxmc.tuning.step_size import StepSizeSearch
 
 _DRAWS_PER_WARMUP = 300
-_HISTORY_DRAWS = 512
+_HISTORY_DRAWS = _HISTORY_CHAINS = 512
 _HISTORY_NUMBERS = 2**23
 
 
@@ -88,6 +88,7 @@ class EuclideanTuner(Tuner):
         )
 
         form = Form.from_shape(self.kernel.metric, size)
+        chains = min(chains, max(_HISTORY_CHAINS, min(size, MAYBE_DENSE)))
         history = jnp.zeros((history_rows(chains, size), chains, size), dtype)
         kernel = self.kernel.with_defaults(state)
         if "metric" in self.unset:
@@ -131,8 +132,11 @@ class EuclideanTuner(Tuner):
         return tuner.replace(search=search, kernel=self.kernel.replace(step_size=step_size))
 
     def after_row(self, row: Array, target: Target, states: Point) -> Self:
+        kept = self.draws.shape[1]  # of very many chains, some that are far apart
         draws, gradients = jax.tree.map(
-            lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, row, 0),
+            lambda rows, new: lax.dynamic_update_index_in_dim(
+                rows, new[:: len(new) // kept][:kept], row, 0
+            ),
             (self.draws, self.gradients),
             (states.coordinates, states.gradient),
         )

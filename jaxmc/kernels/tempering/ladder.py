@@ -117,6 +117,9 @@ class LadderKernel(Kernel):
         )
         return self.replace(kernel=target.default_kernel() or general)
 
+    def detached(self, position: PyTree) -> Self:
+        return self.replace(reference=self.reference and self.reference.detached(position))
+
     def path(self, target: Target) -> Path:
         return Path(target, self.reference)
 
