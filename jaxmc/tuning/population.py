@@ -55,7 +55,7 @@ class PopulationTuner(Tuner):
         return self.local.extra_window
 
     def default_length(self, states: Any) -> int:
-        return max(self.local.default_length(states.shown) // _SHORTER, _LEAST_STEPS)
+        return max(self.local.default_length(_as_chains(states)) // _SHORTER, _LEAST_STEPS)
 
     def begin(self, seed: Array, target: Target, states: Any, exact: bool) -> tuple[Self, PyTree]:
         coordinates = states.members.coordinates
