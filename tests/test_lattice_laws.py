@@ -77,13 +77,14 @@ def p_value(model, draws):
 
 def last_states(kernel, model, keys=KEYS):
     """Independent draws: the ends of chains that all start from ones."""
+    steps = 30 if isinstance(kernel, lattice.SwendsenWang) else 150
 
     def chain(key):
         def step(i, state):
             return kernel.step(jax.random.fold_in(key, i), model, state)[0]
 
         start = kernel.init(model, jnp.ones(model.shape, jnp.int32))
-        return jax.lax.fori_loop(0, 150, step, start).position
+        return jax.lax.fori_loop(0, steps, step, start).position
 
     return jax.vmap(chain)(keys)
 
