@@ -86,12 +86,12 @@ class Weighting(NamedTuple):
         def of_group(x: AnyArray) -> AnyArray:
             return statistic(pooled(x), self._weights(pooled(x)), x.shape[-1])
 
-        values = per_entry(of_group, self._masked(draws))
+        values = per_entry(of_group, self.masked(draws))
         return namespace(values).broadcast_to(values, (count, *draws.shape[2:]))
 
     def _errors(self, x: AnyArray, weights: AnyArray, length: int) -> AnyArray:
         xp, variance = namespace(x, weights), _variance(x, weights)
-        terms = weights * (x - (weights * x).mean(1, keepdims=True))
+        terms = weights * (x - (weights * x).mean(1, keepdims=True)) * self._cap_factors(x)
         halves = split_chains(terms.reshape(len(x), -1, self.members, length).mean(2))
         error = pooled(halves).var(1, ddof=1) / geyer_ess(halves)
         between = halves.mean(2).var(1, ddof=1)
@@ -100,7 +100,20 @@ class Weighting(NamedTuple):
         ess = xp.where(most < 50, xp.minimum(variance / error, most), variance / error)
         return xp.stack([xp.sqrt(error), ess, xp.sqrt(1 + between / variance)], axis=1)
 
-    def _masked(self, draws: AnyArray) -> AnyArray:
+    def _cap_factors(self, x: AnyArray) -> AnyArray:
+        """A lowered weight also moves its cap, a quantile, by as much as the tail is heavy."""
+        if self.log_weights is None or self.adjust is None:
+            return 1
+        xp = namespace(x, self.log_weights)
+        logs = xp.asarray(self.log_weights, x.dtype).ravel()
+        if (lowered := self.adjust(x, logs)) is logs:
+            return 1
+        is_lowered = xp.atleast_2d(lowered < logs)
+        excess = xp.where(is_lowered, logs, 0) - xp.where(is_lowered, lowered, 0)
+        counts = xp.maximum(is_lowered.sum(1, keepdims=True), 1)
+        return 1 + is_lowered * excess.sum(1, keepdims=True) / counts
+
+    def masked(self, draws: AnyArray) -> AnyArray:
         """A draw of no weight may hold anything, so another takes its place."""
         xp = namespace(draws, self.log_weights)
         draws = xp.asarray(draws)
@@ -112,7 +125,7 @@ class Weighting(NamedTuple):
         return xp.where(is_void, heaviest, draws)
 
     def _entries(self, draws: AnyArray) -> AnyArray:
-        draws = self._masked(draws)
+        draws = self.masked(draws)
         x = draws.reshape(draws.shape[0] * draws.shape[1], -1).T
         xp = namespace(x)
         return x.astype(np.float64 if xp is np else xp.result_type(x, float))

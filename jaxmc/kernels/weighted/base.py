@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,10 +18,15 @@ _STRETCHES, _LEAST_STRETCHES = 100, 10
 
 
 class Decision(NamedTuple):
-    """The outcome of a weighted move. `is_capped` says that `cap` switched `theta` off."""
+    """The outcome of a weighted move.
+
+    Attributes:
+        log_odds: Those of taking the proposal, or the one to stay that replaces an impossible one.
+        is_capped: Whether `cap` switched `theta` off.
+    """
 
     accepted: Array
-    probability: Array
+    log_odds: Array
     log_weight: Array
     is_capped: Array
 
@@ -65,17 +71,17 @@ class WeightedKernel(Kernel):
         log_r = log_weight + jnp.where(is_possible, log_ratio, 0).astype(log_weight.dtype)
         is_capped = jnp.bool_(False) if self.cap is None else log_weight >= jnp.log(1.0 * self.cap)
         log_theta = jnp.where(is_capped, -jnp.inf, jnp.log(jnp.asarray(self.theta, log_r.dtype)))
-        probability, taken, refused = self.outcomes(log_weight, log_r, log_theta)
-        accepted = uniform < probability
+        log_odds, taken, refused = self.outcomes(log_weight, log_r, log_theta)
+        accepted = uniform < jax.nn.sigmoid(log_odds)
         log_weight = jnp.where(accepted, taken, refused).astype(log_r.dtype)
-        return Decision(accepted & is_possible, probability * is_possible, log_weight, is_capped)
+        return Decision(accepted & is_possible, log_odds, log_weight, is_capped)
 
     def outcomes(
         self, log_weight: Array, log_r: Array, log_theta: Array
     ) -> tuple[Array, Array, Array]:
-        """The R-type rule: the chance of accepting, and the log weight if so and if not."""
+        """The R-type rule: the log odds of accepting, and the log weight if so and if not."""
         total = jnp.logaddexp(log_r, log_theta)
-        return jnp.exp(log_r - total), total, log_weight + total - log_theta
+        return log_r - log_theta, total, log_weight + total - log_theta
 
     def weights_for(self, values: AnyArray, log_weights: AnyArray) -> AnyArray:
         return stratified_truncation(values, log_weights, self.strata, self.trim)

@@ -3,19 +3,22 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import logit
 
 from jaxmc.core.accept import guard
 from jaxmc.core.arrays import Array, PyTree, select
 from jaxmc.core.cache import Cache, catch_up
 from jaxmc.core.checks import require
-from jaxmc.core.errors import Problem
+from jaxmc.core.errors import Problem, SamplingError
 from jaxmc.core.info import Info, faults_at, totals
 from jaxmc.core.kernel import Kernel, Pilot, noise_driven
 from jaxmc.core.layered import Layered
 from jaxmc.core.position import precision
 from jaxmc.core.random import Noise, NoiseShape
+from jaxmc.core.reweighted import Reweighted
 from jaxmc.core.target import Point, Target, TargetLike
 from jaxmc.kernels.gibbs.algebra import Compose
 from jaxmc.kernels.metropolis.hastings import ProposalKernel
@@ -80,14 +83,15 @@ class DynamicWeighting(WeightedKernel):
         require("growth", self.growth, "over 1, and finite", lambda x: (x > 1) & (x < np.inf))
 
     @property
-    def knows_target(self) -> bool:  # type: ignore[override]
-        return any(atom.kernel.knows_target for atom in self._ordinary.atoms())
-
-    @property
     def cache(self) -> Cache:
         return self.kernel.cache
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
+        if isinstance(target, Reweighted):
+            raise SamplingError(
+                "DynamicWeighting keeps weights of its own, which a kernel around it would drop. "
+                "On a ladder, use TemperedDynamicWeighting."
+            )
         return self._ordinary.conform(target, position)
 
     def init(self, target: TargetLike, position: PyTree) -> Any:
@@ -100,14 +104,15 @@ class DynamicWeighting(WeightedKernel):
     def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
         own, *rest = noise.shared_out(self._shapes(target, state.position))
         proposal, log_ratio = self._trial(own, target, state.point)
-        decision = self.decide(own.uniform[0], state.log_w, guard(log_ratio, proposal))
+        log_ratio = guard(log_ratio, proposal)
+        decision = self.decide(own.uniform[0], state.log_w, log_ratio)
         point, infos = select(decision.accepted, proposal, state.point), []
         if self.between is not None:
             point, info = noise_driven(self._parts[1]).visit(rest[0], target, point)
             point, cost = catch_up(self.cache, target, point)
             infos = [info, cost]
         return WeightedPoint(point, decision.log_weight), Info(
-            decision.probability,
+            jnp.where(log_ratio > -jnp.inf, jax.nn.sigmoid(decision.log_odds), 0),
             decision.accepted,
             point.log_density,
             extras={"log_weight": decision.log_weight, "is_capped": decision.is_capped},
@@ -120,7 +125,7 @@ class DynamicWeighting(WeightedKernel):
         if self.rule == "R":
             return super().outcomes(log_weight, log_r, log_theta)
         larger = jnp.maximum(log_r, log_theta)
-        return jnp.exp(log_r - larger), larger, log_weight + jnp.log(1.0 * self.growth)
+        return logit(jnp.exp(log_r - larger)), larger, log_weight + jnp.log(1.0 * self.growth)
 
     def pilot(self, target: Target, position: PyTree) -> Pilot:
         """Ordinary steps: draws of the target with equal weights are correctly weighted."""

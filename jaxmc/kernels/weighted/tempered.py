@@ -29,9 +29,18 @@ class WeightedAtLevel(AtLevel):
 
 
 class WeightedOnLadder(OnLadder):
-    """A state, its rung and its weight. Only on the cold rung does the weight count."""
+    """A state, its rung and its weight. Only on the cold rung does the weight count.
+
+    Attributes:
+        next_level: Where the last level move leads. It takes effect in the next step, so that a
+            draw comes after an ordinary move. Its weight then says less about its value, and
+            truncating that weight biases less.
+        next_log_w: The log weight that goes with it.
+    """
 
     log_w: Any
+    next_level: Any
+    next_log_w: Any
     is_capped: Any
 
     @property
@@ -91,7 +100,13 @@ class TemperedDynamicWeighting(WeightedKernel, SimulatedTempering):
     def init(self, target: TargetLike, position: PyTree) -> Any:
         state = super().init(target, position)
         log_w = jnp.asarray(getattr(position, "log_w", 0), state.log_density.dtype)
-        return WeightedOnLadder(**vars(state), log_w=log_w, is_capped=jnp.bool_(False))
+        return WeightedOnLadder(
+            **vars(state),
+            log_w=log_w,
+            next_level=state.level,
+            next_log_w=log_w,
+            is_capped=jnp.bool_(False),
+        )
 
     def pilot(self, target: Target, position: PyTree) -> Pilot:
         rehearsal = super().pilot(target, position)
@@ -105,6 +120,7 @@ class TemperedDynamicWeighting(WeightedKernel, SimulatedTempering):
         return rehearsal._replace(conclude=conclude)
 
     def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
+        state = state.replace(level=state.next_level, log_w=state.next_log_w)
         state, info = super().move(noise, target, state)
         extras = {name: info.extras[name] for name in ("level", "crossings")}
         extras |= {"log_weight": state.log_w, "is_capped": state.is_capped}
@@ -116,8 +132,8 @@ class TemperedDynamicWeighting(WeightedKernel, SimulatedTempering):
         other, log_q_ratio = propose_level(uniforms[1], chances, state.level)
         decision = self.decide(uniforms[0], state.log_w, log_ratio(other) + log_q_ratio)
         return state.replace(
-            level=jnp.where(decision.accepted, other, state.level),
-            log_w=decision.log_weight,
+            next_level=jnp.where(decision.accepted, other, state.level),
+            next_log_w=decision.log_weight,
             is_capped=decision.is_capped,
         )
 
