@@ -15,6 +15,8 @@ PARTS = {
     "tempering": ("tempering", "main", False, 1),
     "lattice": ("lattice", "main", False, 1),
     "population": ("population", "main", True, 1),
+    "weighted": ("weighted", "main", False, 1),
+    "tours": ("tours", "main", False, 1),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

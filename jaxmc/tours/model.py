@@ -143,6 +143,13 @@ def tour_length(distances: AnyArray, tour: AnyArray) -> AnyArray:
     return xp.asarray(distances)[tour, xp.roll(xp.asarray(tour), -1, -1)].sum(-1)
 
 
+def spacing(distances: AnyArray) -> AnyArray:
+    """The mean distance from a city to the nearest one elsewhere, or 1 if all are in one place."""
+    xp = namespace(distances)
+    gaps = xp.where(distances > 0, distances, xp.inf).min(1)
+    return xp.where(gaps < xp.inf, gaps, 1).mean()
+
+
 def as_salesman(target: Any, kernel: Any) -> Salesman:
     """The target of a kernel that works from the distances."""
     if not isinstance(target, Salesman):
