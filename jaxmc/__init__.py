@@ -14,6 +14,7 @@ from jaxmc.core.path import Reference
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target
 from jaxmc.estimate.anneal import Optimum, anneal
+from jaxmc.estimate.expectation import expectation
 from jaxmc.estimate.smc import smc
 from jaxmc.kernels.euclidean import EuclideanKernel
 from jaxmc.kernels.flat.multicanonical import Multicanonical
@@ -118,6 +119,7 @@ __all__ = [
     "constraints",
     "diagnostics",
     "direct",
+    "expectation",
     "imputation",
     "lattice",
     "markov",

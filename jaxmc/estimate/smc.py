@@ -26,7 +26,7 @@ from jaxmc.run import derivatives, inputs, xla_cpu
 from jaxmc.run.advance import Counts, advance
 from jaxmc.run.batch import Job, chains_first
 from jaxmc.run.evidence import Evidence, start_chains
-from jaxmc.run.result import Result, blank_if_invalid, checked
+from jaxmc.run.result import Result, blank_if_invalid, checked, differentiable
 from jaxmc.tuning.reference import fit_reference
 from jaxmc.tuning.starts import FIRST_STEP
 
@@ -151,7 +151,7 @@ def smc(
         ),
         estimates=blank_if_invalid(_estimates(swarm), evidence.valid),
     )
-    return checked(result)
+    return checked(differentiable(result, sources[1]) if record is None else result)
 
 
 def _reference(seed: Array, ladder: Any, target: Target, one: PyTree) -> tuple[Any, Any]:

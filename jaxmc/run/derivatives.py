@@ -1,8 +1,9 @@
 """What differentiating a run gives.
 
 The derivative of a chain's path leaves out how accept decisions change, so it is biased: where the
-true derivative of a mean is 2, a random walk's path gives 0. A run therefore has NaN derivatives.
-A rule that raised instead would fire even when nothing uses the value.
+true derivative of a mean is 2, a random walk's path gives 0. A run's draws therefore have NaN
+derivatives, and its averages get theirs from `sensitivity`. A rule that raised instead would fire
+even when nothing uses the value.
 """
 
 from typing import Any

@@ -16,7 +16,7 @@ from jaxmc.run.batch import Job
 from jaxmc.run.drive import Outcome, compiling_ahead, run_from_host, run_traced
 from jaxmc.run.evidence import Evidence
 from jaxmc.run.launch import launch
-from jaxmc.run.result import Result, blank_if_invalid
+from jaxmc.run.result import Result, blank_if_invalid, differentiable
 from jaxmc.run.schedule import plan
 
 _CHUNK_BYTES = 2**22
@@ -41,6 +41,7 @@ def execute(
     """Launch, tune and sample. Nothing is raised or warned about the draws."""
     chains, one = len(jax.tree.leaves(positions)[0]), jax.tree.map(lambda x: x[0], positions)
     space, given_kernel = target.space(plain(one)), kernel
+    is_recorded = record is not None
     record, is_digested = inputs.bind_record(record, target, plain(one))
     row = jax.tree.leaves(plain(one) if record is None else jax.eval_shape(record, plain(one)))
     draw_bytes = sum(x.size * x.dtype.itemsize for x in row)
@@ -93,7 +94,7 @@ def execute(
     kept, log_weights = jax.tree.map(_members_as_rows, outcome.kept) if members else outcome.kept
     kept, digest = kept if is_digested else (kept, None)
     valid = outcome.evidence.valid
-    return Result(
+    result = Result(
         draws=blank_if_invalid(kept, valid),
         valid=valid,
         kernel=outcome.tuner.finish(given_kernel),
@@ -104,6 +105,7 @@ def execute(
         log_weights=log_weights,
         estimates=blank_if_invalid(_estimates(target, outcome), valid),
     )
+    return result if is_recorded else differentiable(result, sources[1])
 
 
 def _members_as_rows(x: AnyArray) -> AnyArray:

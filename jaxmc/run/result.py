@@ -15,11 +15,12 @@ from jaxmc.core.arrays import AnyArray, PyTree, is_traced, namespace
 from jaxmc.core.errors import Problem, SamplingError, SamplingWarning
 from jaxmc.core.info import Info
 from jaxmc.core.struct import Struct
-from jaxmc.core.target import Point
+from jaxmc.core.target import Point, Target
 from jaxmc.diagnostics.weighted import Weighting
 from jaxmc.run import export
 from jaxmc.run.evidence import Evidence
 from jaxmc.run.problems import find_problems
+from jaxmc.run.sensitivity import Sensitivity, over_draws
 from jaxmc.run.summary import Summary
 
 
@@ -49,6 +50,7 @@ class Result(Struct):
     gradient_counts: tuple[Any, Any]  # of each chain, and of the tuner
     log_weights: Any = None
     estimates: dict[str, Any] = dataclasses.field(default_factory=dict)
+    sensitivity: Sensitivity | None = None
 
     @property
     def num_gradients(self) -> AnyArray:
@@ -74,7 +76,12 @@ class Result(Struct):
         return [p for member in np.ndindex(np.shape(self.valid)) for p in of_member(member)]
 
     def mean(self, fn: Callable[[PyTree], PyTree] | None = None) -> PyTree:
-        """The estimate of `E fn(draw)`; without `fn`, of the draw itself."""
+        """The estimate of `E fn(draw)`; without `fn`, of the draw itself.
+
+        Its derivatives are right, as for `expectation`, unless the run had a `record`: then NaN.
+        """
+        if is_traced(self.sensitivity):
+            return self._differentiable_mean(fn)
 
         def average(x: AnyArray) -> AnyArray:
             with np.errstate(all="ignore"):
@@ -113,6 +120,18 @@ class Result(Struct):
         shapes = jax.tree.map(lambda x: getattr(x, "shape", x), self.draws)
         return f"Result(draws={shapes}, valid={self.valid}, kernel={type(self.kernel).__name__})"
 
+    def _differentiable_mean(self, fn: Any) -> PyTree:
+        def of_run(draws: PyTree, log_weights: Any, sensitivity: Sensitivity) -> PyTree:
+            weighting = self._weighting(jax.lax.stop_gradient(log_weights))
+            draws = jax.tree.map(weighting.masked, sensitivity.moved(draws))
+            values = draws if fn is None else over_draws(fn, draws)
+            return jax.tree.map(lambda x: _like(x, sensitivity.mean(weighting, x)), values)
+
+        for _ in range(np.ndim(self.valid)):
+            of_run = jax.vmap(of_run)
+        means = of_run(self.draws, self.log_weights, self.sensitivity)  # type: ignore[arg-type]
+        return blank_if_invalid(means, self.valid)
+
     def _findings(self, estimates: dict[str, Any]) -> list[Problem]:
         return self.kernel.findings(estimates)
 
@@ -133,7 +152,7 @@ class Result(Struct):
                 value = plain(xp.moveaxis(xp.asarray(x), (batch_axes, batch_axes + 1), (0, 1)))
             else:
                 value = self._weighting(self.log_weights).over_batch(weighted, x, batch_axes)
-            return value.astype(x.dtype if x.dtype.kind == "f" else jnp.result_type(float))
+            return _like(x, value)
 
         return blank_if_invalid(jax.tree.map(of_leaf, values), self.valid)
 
@@ -143,6 +162,21 @@ class Result(Struct):
                 f"{what} needs concrete values. Return the result from jit or vmap first."
             )
         return jax.tree.map(np.asarray, tree)
+
+
+def differentiable(result: Result, target: Target) -> Result:
+    """A result whose draws are positions, with the derivatives of its averages in this target."""
+    sensitivity = Sensitivity.of(target, result.draws, result.log_weights)
+    if sensitivity is None:
+        return result
+    estimates = sensitivity.with_evidence(result.estimates, result.log_weights)
+    return result.replace(
+        sensitivity=sensitivity, estimates=blank_if_invalid(estimates, result.valid)
+    )
+
+
+def _like(values: AnyArray, statistic: AnyArray) -> AnyArray:
+    return statistic.astype(values.dtype if values.dtype.kind == "f" else jnp.result_type(float))
 
 
 def checked(result: Result) -> Result:
@@ -164,6 +198,9 @@ def blank_if_invalid(tree: PyTree, valid: AnyArray, floats_only: bool = True) ->
     def blank(x: AnyArray) -> AnyArray:
         if floats_only and not jnp.issubdtype(x.dtype, jnp.floating):
             return x
-        return xp.where(xp.expand_dims(valid, tuple(range(np.ndim(valid), x.ndim))), x, xp.nan)
+        is_kept = xp.expand_dims(valid, tuple(range(np.ndim(valid), x.ndim)))
+        if is_traced(x):  # a product, so that derivatives are NaN too
+            return x * jnp.where(is_kept, 1, jnp.nan).astype(x.dtype)
+        return xp.where(is_kept, x, xp.nan)
 
     return jax.tree.map(blank, tree)

@@ -1,0 +1,134 @@
+"""Derivatives of expectations against exact values. Location families would hide a bias."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+from scipy import special
+
+import jaxmc as mc
+from jaxmc.run import sensitivity
+from tests.helpers import ORACLES, normal
+
+BATCHES = 50
+AT = np.array([1.5, 0.7, 2.0], np.float32)
+
+
+def density(p, theta):
+    """A scale, a mixture weight, and a bound of the support."""
+    scale, weight, bound = theta
+    parts = jnp.array([norm.logpdf(p["m"], 1.5), norm.logpdf(p["m"], -1)])
+    mixture = jax.nn.logsumexp(parts + jnp.log(jnp.array([weight, 1 - weight])))
+    return 3 * p["s"] - jnp.exp(p["s"]) / scale + mixture + jnp.log(p["b"] / bound)
+
+
+def moments(p):
+    return jnp.array([jnp.exp(p["s"]), p["m"] ** 2, p["b"] ** 2])
+
+
+def exact_moments(theta):
+    return jnp.array([3 * theta[0], 2 + 1.25 * theta[1], theta[2] ** 2 / 2])
+
+
+def options(theta):
+    bounds = {"b": mc.constraints.interval(0, theta[2])}
+    return {"args": (theta,), "constraints": bounds}
+
+
+START = {"s": 0.0, "m": 0.0, "b": 1.0}
+
+
+def orders(function):
+    """The value, the Jacobian and the Hessian, from one run."""
+
+    def first(theta):
+        jacobian, value = jax.jacfwd(lambda t: (function(t),) * 2, has_aux=True)(theta)
+        return jacobian, (value, jacobian)
+
+    return lambda theta: jax.jacfwd(first, has_aux=True)(theta)
+
+
+def assert_batches(found, expected):
+    for batches, exact in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        error = batches.std(0, ddof=1) / len(batches) ** 0.5
+        assert (abs(batches.mean(0) - exact) <= 4.5 * error + 1e-5).all(), (batches.mean(0), exact)
+        assert error.max() < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        mc.RandomWalk(),
+        mc.MALA(),
+        mc.NUTS(),
+        mc.ParallelTempering(mc.MALA(), hottest=0.3, rungs=3),
+        mc.SimulatedTempering(mc.MALA(), hottest=0.3, rungs=3),
+        mc.Stretch(members=8),
+    ],
+    ids=lambda kernel: type(kernel).__name__,
+)
+def test_first_and_second_derivatives(kernel):
+    def estimate(theta):
+        return mc.expectation(
+            0, moments, density, START, kernel, draws=100_000, batches=BATCHES, **options(theta)
+        )
+
+    assert_batches(jax.jit(orders(estimate))(AT), orders(exact_moments)(AT))
+
+
+def test_closures_in_reverse_mode_and_a_run_that_is_not_valid(monkeypatch):
+    monkeypatch.setattr(sensitivity, "_GROUP_ENTRIES", 2**14)
+
+    def estimate(scale):
+        fn, target = (lambda x: scale * x**2), (lambda x: normal(x / scale))
+        settings = {"warmup": 0, "draws": 20_000, "batches": BATCHES}
+        return mc.expectation(0, fn, target, 0.0, mc.RandomWalk(2.4), **settings)
+
+    slopes = jax.jit(jax.vmap(jax.jacrev(estimate)))(np.array([1.0, np.nan]))
+    assert_batches(slopes[0], 3.0)
+    assert np.isnan(slopes[1]).all()
+
+
+@pytest.mark.slow
+def test_the_derivative_of_the_ising_energy_is_kaufmans_specific_heat():
+    def energy(beta):
+        model = mc.lattice.Ising((8, 8), beta)
+        return mc.expectation(
+            0, model.energy, model, np.ones((8, 8)), draws=50_000, batches=BATCHES
+        )
+
+    heat = -(0.4**2) * jax.jit(jax.jacfwd(energy))(0.4)
+    assert_batches(heat, ORACLES["ising_kaufman"]["L8"]["specific_heat_per_site"][1])
+
+
+@pytest.mark.slow
+def test_the_derivative_of_the_evidence():
+    prior = mc.Reference(lambda x: norm.logpdf(x, 0, 3), lambda key: 3 * jax.random.normal(key))
+
+    def log_gamma(shape, key):
+        result = mc.smc(key, lambda x: shape * x - jnp.exp(x), 0.0, mc.MALA(), reference=prior)
+        return result.estimates["log_evidence"]
+
+    slopes = jax.jit(jax.vmap(jax.grad(log_gamma), (None, 0)))(2.5, np.arange(BATCHES))
+    assert_batches(slopes, special.digamma(2.5))
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_as_draws_times_parameters():
+    def estimate(weights):
+        def target(x):
+            return -(x**2) * jnp.mean(jnp.exp(weights * jnp.tanh(x)))
+
+        return mc.expectation(0, jnp.square, target, 0.0, mc.RandomWalk(1.0), warmup=0, draws=5000)
+
+    compiled = jax.jit(jax.grad(estimate)).lower(np.zeros(100_000, "f")).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 20_000 * 100_000 * 4 / 50
+
+
+def test_a_record_or_too_many_batches_is_refused():
+    with pytest.raises(ValueError, match="takes no record"):
+        mc.expectation(0, jnp.square, normal, 0.0, record=jnp.square)
+    with pytest.raises(ValueError, match="batches must be"):
+        mc.expectation(0, jnp.square, normal, 0.0, draws=10, batches=11)
