@@ -1,5 +1,7 @@
 """Flat histograms on lattices: the choice of update, its law, and densities of states."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from scipy import special
 import jaxmc as mc
 from examples import flat_ising
 from jaxmc import lattice
-from jaxmc.lattice import flat_sweep
+from jaxmc.lattice import flat_updates
 from jaxmc.lattice.flat_flows import log_mass_from_flows
 from jaxmc.lattice.flat_sweep import BiasedSweep
 from jaxmc.testing import check_invariance
@@ -137,11 +139,12 @@ def test_a_frozen_bias_is_left_invariant(name):
 
 @pytest.mark.slow
 def test_accepting_a_colour_all_at_once_is_caught(monkeypatch):
-    def at_once(count, decide, path):
-        ends = [decide(site, path)[site + 1] for site in range(count)]
+    def at_once(first, count, decide, path):
+        ends = [decide(site, path)[site + 1] for site in range(first, count)]
         return path.at[1:].add(jnp.cumsum(jnp.stack(ends) - path[0], 0))
 
-    monkeypatch.setattr(flat_sweep, "repeat", at_once)
+    wrong_lax = types.SimpleNamespace(**vars(jax.lax) | {"fori_loop": at_once})
+    monkeypatch.setattr(flat_updates, "lax", wrong_lax)
     with pytest.raises(AssertionError, match="does not leave the target invariant"):
         check_invariance(0, *CASES["WangLandau on spins in a field"])
 

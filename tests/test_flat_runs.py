@@ -177,7 +177,7 @@ def skewed_masses(edges):
         mc.MALA(),
         mc.NUTS(),
         mc.Slice(),
-        mc.Gibbs({0: mc.RandomWalk(), 1: mc.HMC()}),
+        mc.Gibbs({0: mc.RandomWalk(), 1: mc.MALA()}),
         mc.Mixture(mc.RandomWalk(), mc.MALA()),
     ],
     ids=lambda kernel: type(kernel).__name__,

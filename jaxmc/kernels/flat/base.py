@@ -167,7 +167,7 @@ class FlatHistogram(Kernel):
         crowd, walkers = self._crowd(target, position), self._walkers(target, position)
         theta = np.zeros(self.bins) if self.theta is None else self.theta
         theta, per_step = jnp.asarray(theta, precision(position)), walkers * crowd.visits_each
-        learning = Learning.first(theta, self.first_stage(per_step), per_step)
+        learning = Learning.first(theta, self.first_stage(per_step), per_step, crowd.visits_each)
         biased = self._biased(target, self.bias(theta))
         members = jax.vmap(lambda x: kernel.init(biased, x))(copies(position, walkers))
         notes, log_weights = crowd.first_notes(biased, members), biased.bias_of(members.terms.bin)

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxmc.core.arrays import AnyArray, Array, namespace, select
-from jaxmc.core.struct import Struct
+from jaxmc.core.struct import Struct, static
 
 # A bin's count is judged only if this many visits were due.
 _JUDGED_VISITS = 50
@@ -45,6 +45,7 @@ class Learning(Struct):
         restarted: The step at which a new bin last started the gain afresh.
         staged: The step at which this stage began.
         per_step: The visits that one step counts.
+        per_walker: Those of one walker.
     """
 
     weights: Sum
@@ -57,9 +58,10 @@ class Learning(Struct):
     restarted: Array
     staged: Array
     per_step: Array
+    per_walker: int = static()
 
     @classmethod
-    def first(cls, weights: Array, stage: Any, per_step: int) -> "Learning":
+    def first(cls, weights: Array, stage: Any, per_step: int, per_walker: int = 1) -> "Learning":
         zeros, start = jnp.zeros_like(weights), jnp.int32(0)
         return cls(
             weights=Sum.of(weights),
@@ -72,6 +74,7 @@ class Learning(Struct):
             restarted=start,
             staged=start,
             per_step=jnp.asarray(per_step, weights.dtype),
+            per_walker=per_walker,
         )
 
     @property

@@ -21,7 +21,7 @@ SCHEDULES = ("1/t", "halving")
 _LEAST_STEPS, _LEAST_VISITS = 32, 64
 # The least share of its visits that every bin needs before the gain halves.
 _ROUGHLY_FLAT = 0.4
-# A stage that is never flat ends when the time since the last new bin has grown this many times.
+# A stage that is never flat ends when it is this many times as long as all before it.
 _PATIENCE = 8
 # Below this gain, a visit changes the bias too little to matter to the walker.
 _CALM_GAIN = 2.0**-8
@@ -58,7 +58,8 @@ class Stochastic(FlatHistogram):
         )
         gain = self.gain(learning)
         # Walkers that stand together must not raise their bin by more than one walker can.
-        change = self.change(learning, visits, jnp.minimum(gain, 1 / jnp.maximum(visits.max(), 1)))
+        most = learning.per_walker / jnp.maximum(visits.max(), 1)
+        change = self.change(learning, visits, jnp.minimum(gain, most))
         learning = learning.replace(weights=learning.weights.plus(change))
         is_due = restart | self._has_ended(learning)
         return learning.next_stage(is_due, jnp.where(restart, 1, self._halved(gain)), restart)
