@@ -13,12 +13,7 @@ from jaxmc.core.metric import DenseMetric, DiagonalMetric, LowRankMetric, Metric
 from jaxmc.core.path import Reference
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target
-from jaxmc.estimate.anneal import Optimum, anneal
-from jaxmc.estimate.expectation import expectation
-from jaxmc.estimate.smc import smc
 from jaxmc.kernels.euclidean import EuclideanKernel
-from jaxmc.kernels.flat.multicanonical import Multicanonical
-from jaxmc.kernels.flat.stochastic import SAMC, GeneralizedWangLandau, WangLandau
 from jaxmc.kernels.gibbs.algebra import Compose, Mixture
 from jaxmc.kernels.gibbs.discrete import BitFlip, Enumerate, IntegerStep
 from jaxmc.kernels.gibbs.entrywise import Entrywise
@@ -30,19 +25,9 @@ from jaxmc.kernels.metropolis.hastings import AuxiliaryHastings, Independence, M
 from jaxmc.kernels.metropolis.hit_and_run import HitAndRun, Polytope
 from jaxmc.kernels.metropolis.multiple_try import MultipleTry, MultipleTryHastings
 from jaxmc.kernels.metropolis.random_walk import CoordinateWalk, RandomWalk
-from jaxmc.kernels.population.conjugate import ConjugateGradientMC
-from jaxmc.kernels.population.evolutionary import EvolutionaryMC
-from jaxmc.kernels.population.mutation import Mutation
-from jaxmc.kernels.population.sample_mh import SampleMH
-from jaxmc.kernels.population.snooker import Snooker
-from jaxmc.kernels.population.stretch import Stretch
 from jaxmc.kernels.slice.elliptical import EllipticalSlice
 from jaxmc.kernels.slice.exact import ExactSlice
 from jaxmc.kernels.slice.line import Slice
-from jaxmc.kernels.tempering.parallel import ParallelTempering
-from jaxmc.kernels.tempering.simulated import AtLevel, SimulatedTempering
-from jaxmc.kernels.weighted.dynamic import DynamicWeighting
-from jaxmc.kernels.weighted.tempered import TemperedDynamicWeighting
 from jaxmc.run.inputs import PerChain
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
@@ -50,6 +35,21 @@ from jaxmc.run.summary import Summary
 
 if TYPE_CHECKING:
     from jaxmc import direct, imputation, lattice, markov, testing, tours
+    from jaxmc.estimate.anneal import Optimum, anneal
+    from jaxmc.estimate.expectation import expectation
+    from jaxmc.estimate.smc import smc
+    from jaxmc.kernels.flat.multicanonical import Multicanonical
+    from jaxmc.kernels.flat.stochastic import SAMC, GeneralizedWangLandau, WangLandau
+    from jaxmc.kernels.population.conjugate import ConjugateGradientMC
+    from jaxmc.kernels.population.evolutionary import EvolutionaryMC
+    from jaxmc.kernels.population.mutation import Mutation
+    from jaxmc.kernels.population.sample_mh import SampleMH
+    from jaxmc.kernels.population.snooker import Snooker
+    from jaxmc.kernels.population.stretch import Stretch
+    from jaxmc.kernels.tempering.parallel import ParallelTempering
+    from jaxmc.kernels.tempering.simulated import AtLevel, SimulatedTempering
+    from jaxmc.kernels.weighted.dynamic import DynamicWeighting
+    from jaxmc.kernels.weighted.tempered import TemperedDynamicWeighting
 
 __all__ = [
     "HMC",
@@ -129,9 +129,37 @@ __all__ = [
     "tours",
 ]
 
+# What a plain run does not need is imported when it is first used.
+_LAZY = {
+    "Optimum": "estimate.anneal",
+    "anneal": "estimate.anneal",
+    "expectation": "estimate.expectation",
+    "smc": "estimate.smc",
+    "Multicanonical": "kernels.flat.multicanonical",
+    "SAMC": "kernels.flat.stochastic",
+    "GeneralizedWangLandau": "kernels.flat.stochastic",
+    "WangLandau": "kernels.flat.stochastic",
+    "ConjugateGradientMC": "kernels.population.conjugate",
+    "EvolutionaryMC": "kernels.population.evolutionary",
+    "Mutation": "kernels.population.mutation",
+    "SampleMH": "kernels.population.sample_mh",
+    "Snooker": "kernels.population.snooker",
+    "Stretch": "kernels.population.stretch",
+    "ParallelTempering": "kernels.tempering.parallel",
+    "AtLevel": "kernels.tempering.simulated",
+    "SimulatedTempering": "kernels.tempering.simulated",
+    "DynamicWeighting": "kernels.weighted.dynamic",
+    "TemperedDynamicWeighting": "kernels.weighted.tempered",
+}
+
 
 def __getattr__(name: str) -> Any:
-    """Subpackages that `sample` does not need are imported when they are first used."""
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

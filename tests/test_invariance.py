@@ -1,5 +1,7 @@
 """Every kernel keeps exact draws exact, and the same check catches wrong formulas."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -30,8 +32,11 @@ def test_every_public_kernel_is_in_the_table():
         return {type(kernel), *(type(atom.kernel) for atom in kernel.atoms())}
 
     tested = set().union(*(kinds(case[0]) for case in CASES.values()))
-    public = {x for x in vars(mc).values() if isinstance(x, type) and issubclass(x, mc.Kernel)}
-    assert public - tested == {mc.Kernel, mc.EuclideanKernel}
+    public = {
+        x for _, x in inspect.getmembers(mc) if isinstance(x, type) and issubclass(x, mc.Kernel)
+    }
+    weighted = {mc.DynamicWeighting, mc.TemperedDynamicWeighting}  # these have their own oracles
+    assert public - tested == {mc.Kernel, mc.EuclideanKernel, *weighted}
 
 
 @pytest.mark.parametrize("name", ["Barker", "HMC", "NUTS", "Slice", "Mixture", "Gibbs by index"])

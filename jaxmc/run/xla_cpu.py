@@ -45,8 +45,7 @@ def needs_marking() -> bool:
 def loop_options(program: Jaxpr) -> Options:
     """The compiler options for a program that may end in `as_one_function`."""
     is_marked = any(step.primitive.name == "xla_metadata_value" for step in program.eqns)
-    # The highest level takes a quarter longer to compile such a function, for next to nothing.
-    return (("xla_backend_optimization_level", 2), *_OLDER_EMITTERS) if is_marked else ()
+    return _OLDER_EMITTERS if is_marked else ()
 
 
 def setup_options(density: Any) -> Options:
