@@ -13,6 +13,7 @@ PARTS = {
     "large": ("efficiency", "large", False, 4),
     "gibbs": ("gibbs", "main", False, 4),
     "tempering": ("tempering", "main", False, 1),
+    "flat": ("flat", "main", False, 1),
     "lattice": ("lattice", "main", False, 1),
     "population": ("population", "main", True, 1),
     "weighted": ("weighted", "main", False, 1),

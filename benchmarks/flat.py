@@ -18,11 +18,11 @@ from examples import flat_landscape
 
 ORACLES = json.loads((pathlib.Path(__file__).parents[1] / "tests" / "oracles.json").read_text())
 SEEDS, DRAWS = range(5), 100
-# By side, the steps after warm-up.
-ISING_STEPS = {16: 9000, 32: 8000}
+# By side, the steps after warm-up. On side 16 they take 10 s.
+ISING_STEPS = {16: 12_400, 32: 8000}
 SHORT_STEPS = [800, 1500]
 LANDSCAPE_STEPS = 220_000
-BASELINE_UPDATES = [10**8, 4 * 10**8, 16 * 10**8]
+BASELINE_UPDATES = [10**8, 10**9]
 
 
 def _error(log_g, side):
