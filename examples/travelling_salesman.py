@@ -16,7 +16,7 @@ def plot(coordinates, tour, path):
     import matplotlib.pyplot as plt
 
     figure, axis = plt.subplots(layout="constrained")
-    axis.plot(*coordinates[np.append(tour.order, 0), :2].T, ".-", linewidth=0.8)
+    axis.plot(*coordinates[[*tour.order, 0], :2].T, ".-", linewidth=0.8)
     axis.set(aspect="equal", title=f"Length {tour.length:,.6g}")
     figure.savefig(path)
 

@@ -143,7 +143,7 @@ def test_the_example_finds_the_best_tour_of_a_grid(capsys):
     tour = example.main(["--effort", "0.1"])
     assert tour.length == 48 and "length 48," in capsys.readouterr().out
     assert tour.order[0] == 0 and sorted(tour.order) == list(range(48))
-    steps = np.diff(np.argwhere(np.ones((6, 8)))[np.append(tour.order, 0)], axis=0)
+    steps = np.diff(np.argwhere(np.ones((6, 8)))[[*tour.order, 0]], axis=0)
     assert (abs(steps).sum(1) == 1).all()
 
 

@@ -160,9 +160,10 @@ class Annealing(Kernel):
 
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
         xp, best = namespace(info), info.extras["best"].max(0)
-        changes = xp.abs(xp.diff(info.log_density, axis=1)).ravel()
+        values = info.log_density
+        changes = xp.abs(xp.diff(values, axis=1, prepend=values[:, :1])).ravel()
         moves = xp.sum(changes > 0)
-        ranked = xp.sort(xp.append(xp.where(changes > 0, changes, xp.inf), xp.inf))
+        ranked = xp.sort(xp.where(changes > 0, changes, xp.inf))
         late_gain = best[-1] - best[-1 - len(best) // 20]
         return {
             "typical_change": xp.where(moves > 0, ranked[3 * moves // 4], 1),

@@ -65,8 +65,8 @@ def solve(
         distances: In their place, a symmetric `[city, city]` matrix.
         method: "ladder" draws outlines, on about a third of the cities, with `BuildUp`, and
             completes each by cheapest insertion (Wong and Liang, 1997). "anneal" cools whole
-            tours under `TwoOpt`. That is as good or better up to several hundred cities, and falls
-            behind past a thousand.
+            tours under `TwoOpt`. In equal time it did as well or better on every problem
+            measured, from 22 to 2,000 cities.
         effort: A factor on the work, which at 1 takes seconds to tens of seconds.
         window: For the ladder, how many cities around each insertion are put in their best order.
             The cost of that doubles with each.
