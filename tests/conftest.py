@@ -1,5 +1,18 @@
+import gc
+
 import jax
 import pytest
+
+# Tracing makes millions of objects, and collecting them at the usual rate takes much of its time.
+gc.set_threshold(100_000, 20, 100)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """Each compiled program holds memory maps, of which a process may have only so many."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture

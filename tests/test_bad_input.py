@@ -64,6 +64,7 @@ def test_nan_proposals_reject_and_a_constraint_is_suggested(kernel):
 
 
 @every([*REAL_KERNELS, PROPOSAL])
+@pytest.mark.slow
 def test_an_infinite_density_raises(kernel):
     with pytest.raises(mc.SamplingError, match=r"\+inf") as caught:
         mc.sample(0, lambda x: jnp.where(x > 1.5, jnp.inf, normal(x)), 0.0, kernel)
@@ -90,6 +91,7 @@ def test_a_flat_density_raises(kernel):
     ],
     ids=["unused", "unused and positive", "linear", "wrong sign", "separated"],
 )
+@pytest.mark.slow
 def test_one_improper_parameter_is_named(logdensity, constraints):
     with pytest.raises(mc.SamplingError, match=r"'b'.*improper"):
         mc.sample(0, logdensity, {"a": np.zeros(2), "b": 1.0}, constraints=constraints)

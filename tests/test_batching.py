@@ -83,6 +83,7 @@ def test_one_function_survives_an_input_that_is_optimised_away():
     np.testing.assert_array_equal(jax.jit(marked, compiler_options=options)(*args), 8)
 
 
+@pytest.mark.slow
 def test_nuts_with_chains_last_under_an_outer_vmap():
     def fit(scale):
         return mc.sample(0, lambda x: normal(x / scale), np.zeros(2), chains=8, draws=500)

@@ -86,6 +86,7 @@ def test_a_users_kernel_and_record_read_rebound_globals_too(monkeypatch):
         np.testing.assert_array_equal(result.draws, 2 * centre)
 
 
+@pytest.mark.slow
 def test_vmap_without_jit_compiles_once_too(compilations):
     def fit(y):
         return mc.sample(0, lambda x, y: normal(x - y), 0.0, mc.MALA(), args=(y,))

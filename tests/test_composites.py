@@ -132,6 +132,7 @@ def test_nuts_within_gibbs_matches_exact_marginals(chains):
     assert result.num_gradients > result.info.num_gradients.sum() > 2 * 80_000
 
 
+@pytest.mark.slow
 def test_warmup_tunes_each_part_at_its_own_scale_and_keeps_what_is_given():
     def target(p):
         reals = normal([p["small"] * 1e3, p["large"] / 1e3 - 5, p["set"]])
@@ -161,6 +162,7 @@ def test_warmup_tunes_each_part_at_its_own_scale_and_keeps_what_is_given():
     assert_mean(again, 1e-6, lambda p: p["small"] ** 2)
 
 
+@pytest.mark.slow
 def test_nested_composites_under_vmap_over_data():
     kernel = mc.Compose(
         mc.Gibbs({0: mc.Mixture(mc.MALA(), mc.RandomWalk())}), mc.Gibbs({1: mc.Slice()})
@@ -178,6 +180,7 @@ def test_nested_composites_under_vmap_over_data():
         assert_skewed(result.replace(draws=result.draws - centre))
 
 
+@pytest.mark.slow
 def test_constraints_follow_their_entries_into_blocks():
     def target(p):
         return jnp.sum(np.array([[0, 1], [2, 0]]) * jnp.log(p["w"])) + normal(p["o"])
@@ -232,6 +235,7 @@ def test_a_conditional_sees_the_whole_position_and_the_data_from_any_depth():
 FRESH_WITH_DATA = mc.Conditional(lambda key, position, y: jax.random.normal(key))
 
 
+@pytest.mark.slow
 def test_each_leaf_keeps_its_precision(x64):
     kernel = mc.Gibbs({"a": mc.NUTS(), "b": mc.Slice(), "n": mc.IntegerStep()})
     start = {"a": np.float32(0), "b": np.float64(0), "n": np.int8(0)}

@@ -104,6 +104,7 @@ def test_constrained_draws_have_their_exact_moments():
     assert_mean(result, 0, lambda p: p["below"])
 
 
+@pytest.mark.slow
 def test_bounds_may_depend_on_traced_data():
     def run(upper):
         def constraints(upper):

@@ -125,6 +125,7 @@ def test_wrong_random_effects_are_caught(wrong):
     assert random_effects(*wrong) > LIMIT
 
 
+@pytest.mark.slow
 def test_two_steps_on_badly_scaled_columns_with_empty_rows():
     scale, offset = np.array([1e-15, 1e3]), np.array([0, 1e12])
     data = np.vstack([TABLE, np.full((30, 2), np.nan)]) * scale + offset
@@ -145,6 +146,7 @@ def test_two_steps_on_badly_scaled_columns_with_empty_rows():
         complete(data, result, sets=40_001)
 
 
+@pytest.mark.slow
 def test_three_steps():
     result = impute(0, ROWS, form="three_step", draws=10_000)
     assert result.problems == []

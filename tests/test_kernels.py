@@ -171,6 +171,7 @@ def test_nuts_stops_where_the_recursive_algorithm_does(x64):
 
 
 @pytest.mark.parametrize("kernel", REAL_KERNELS, ids=name)
+@pytest.mark.slow
 def test_a_batch_member_takes_the_step_that_it_would_take_alone(kernel):
     def step(key, position):
         return kernel.step(key, normal, kernel.init(normal, position))

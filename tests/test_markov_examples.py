@@ -30,6 +30,7 @@ def test_finite_chains(capsys):
 @pytest.mark.parametrize(
     "name", ["direct_simulation.py", pytest.param("drift_conditions.py", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_simulated_answers(name, capsys):
     pairs = answers(name, capsys)
     assert len(pairs) > 8

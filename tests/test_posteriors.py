@@ -5,9 +5,13 @@ import pytest
 from benchmarks import models, samplers
 
 
-@pytest.mark.parametrize("name", models.POSTERIORS)
 @pytest.mark.parametrize(
-    "seeds", [[0], pytest.param([1, 2, 3, 4], marks=pytest.mark.slow)], ids=str
+    ("name", "seeds"),
+    [
+        ("eight_schools", [0]),
+        ("sblrc", [0]),
+        *(pytest.param(name, range(5), marks=pytest.mark.slow) for name in models.POSTERIORS),
+    ],
 )
 def test_reference_posterior(name, seeds, x64):
     model = models.posterior(name)

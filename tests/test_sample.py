@@ -169,6 +169,7 @@ def test_a_target_object_carries_its_data_and_constraints():
         mc.sample(0, target, 1.0, args=(1.0,))
 
 
+@pytest.mark.slow
 def test_num_gradients_is_the_number_evaluated():
     calls = []
 

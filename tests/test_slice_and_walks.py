@@ -35,6 +35,7 @@ def exponential(x):
 
 
 @pytest.mark.parametrize("name", TUNED)
+@pytest.mark.slow
 def test_each_tunes_itself_on_a_badly_scaled_target(name):
     (kernel, goal), scale = TUNED[name], np.array([1e-4, 1e4])
     result = mc.sample(0, lambda x: skewed(x / scale), np.zeros(2), kernel, draws=10_000)
@@ -48,6 +49,7 @@ def test_each_tunes_itself_on_a_badly_scaled_target(name):
     [mc.Slice(), mc.MultipleTry(), mc.EllipticalSlice(0.5)],
     ids=lambda k: type(k).__name__,
 )
+@pytest.mark.slow
 def test_a_boundary_is_respected(kernel):
     starts = np.random.default_rng(0).exponential(0.5, 16_384)
     ends = run_bare(kernel, exponential, starts, 20)[0].position

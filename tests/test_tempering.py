@@ -106,6 +106,7 @@ def test_constraints_and_batches_of_data():
         assert_evidence(result, special.gammaln(shapes[i]))
 
 
+@pytest.mark.slow
 def test_the_ising_sweep_gives_kaufmans_normaliser():
     model, exact = mc.lattice.Ising((8, 8), 0.5), ORACLES["ising_kaufman"]["L8"]
     kernel = mc.ParallelTempering(rungs=12)

@@ -158,11 +158,13 @@ def label_conditional(power):
     return mc.Conditional(draw)
 
 
+@pytest.mark.slow
 def test_right_conditionals_of_discrete_and_bounded_blocks_pass():
     blocks = {"label": label_conditional(1), "rate": mc.Conditional(draw_rate), "x": mc.MALA()}
     check_conditionals(0, mc.Gibbs(DISCRETE | blocks), MIXED, START, draws=2048)
 
 
+@pytest.mark.slow
 def test_each_wrong_conditional_is_named():
     blocks = {
         "label": label_conditional(0.7),

@@ -67,10 +67,12 @@ def test_the_fit_is_exact_for_a_normal_whatever_the_draws():
     [
         (8, [100, 0.05], None, mc.DenseMetric),
         (8, [1], "diagonal", mc.DiagonalMetric),
-        (60, [30, 10], "low_rank", mc.LowRankMetric),
-        (120, [1], None, mc.DiagonalMetric),
+        pytest.param(60, [30, 10], "low_rank", mc.LowRankMetric, marks=pytest.mark.slow),
+        pytest.param(120, [1], None, mc.DiagonalMetric, marks=pytest.mark.slow),
         (120, [8, 6], None, mc.LowRankMetric),
-        (400, np.logspace(-0.7, 0.7, 400), None, mc.DenseMetric),
+        pytest.param(
+            400, np.logspace(-0.7, 0.7, 400), None, mc.DenseMetric, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_metric_finds_the_covariance(size, spikes, asked, form):
