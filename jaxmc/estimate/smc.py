@@ -1,36 +1,28 @@
-"""Adaptive tempered sequential Monte Carlo. The particles are the chains of the one runner."""
+"""Adaptive tempered sequential Monte Carlo."""
 
-import functools
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.nn import logsumexp
 
 from jaxmc.core.arrays import Array, PyTree, is_traced, namespace
 from jaxmc.core.checks import count, require
 from jaxmc.core.errors import Problem, SamplingError
-from jaxmc.core.layered import Extended, copies
+from jaxmc.core.layered import Extended
 from jaxmc.core.path import Path
-from jaxmc.core.program import call, compiled
-from jaxmc.core.random import NoiseShape, draw_noise, seed_words
+from jaxmc.core.program import call
+from jaxmc.core.random import seed_words
 from jaxmc.core.target import Differentiated, Target, TargetLike, richest_view
-from jaxmc.core.tuner import Stage, Tuner, Window
-from jaxmc.estimate.particles import next_beta, systematic
+from jaxmc.estimate.stages import Particles, begin, cool
 from jaxmc.kernels.tempering.ladder import LadderKernel
-from jaxmc.run import derivatives, inputs, xla_cpu
-from jaxmc.run.advance import Counts, advance
-from jaxmc.run.batch import Job, chains_first
+from jaxmc.run import derivatives, inputs
+from jaxmc.run.advance import Counts
 from jaxmc.run.evidence import Evidence, start_chains
 from jaxmc.run.result import Result, blank_if_invalid, checked, differentiable
 from jaxmc.tuning.reference import fit_reference
-from jaxmc.tuning.starts import FIRST_STEP
 
-_MAX_STAGES = 1000
 _WARMUPS_PER_STAGE = 0.01
 _DOUBTFUL_ERROR = 0.3
 
@@ -43,17 +35,6 @@ class SMCResult(Result):
             return []
         message = f"The independent runs disagree: the error of log_evidence is {error:.2g}."
         return [Problem("evidence", message, "Use more particles or steps, or a higher ess.")]
-
-
-class _Particles(NamedTuple):
-    """All independent runs, one after another on the first axis of `states`."""
-
-    beta: Array
-    stages: Array
-    log_evidence: Array
-    gradients: Array
-    tuner: Tuner
-    states: Any
 
 
 def smc(
@@ -111,9 +92,9 @@ def smc(
     if cost is not None and not traced:
         reference = reference.trimmed()
     path, blank = Path(target, reference), np.zeros((chains, particles), bool)
-    swarm = call(_begin, seed, ladder.replace(reference=reference), path, one, blank)
+    swarm = call(begin, seed, ladder.replace(reference=reference), path, one, blank)
     steps = steps or max(4, round(swarm.tuner.default_length(swarm.states) * _WARMUPS_PER_STAGE))
-    swarm, counts, info = _cool(Job(seed, path, None, 1), swarm, np.int32(steps), ess)
+    swarm, counts, info = cool(seed, path, swarm, np.int32(steps), ess)
     outputs = call(_finish, ladder.kernel, target, swarm, info, counts, blank)
     if is_traced(outputs):
         outputs, swarm = derivatives.undefined((outputs, swarm), (sources, reference))
@@ -167,72 +148,6 @@ def _reference(seed: Array, ladder: Any, target: Target, one: PyTree) -> tuple[A
     return fit_reference(seed, view, view.space.unconstrain(one)[None], 1)[::2]
 
 
-def _begin(seed: Array, ladder: Any, path: Path, one: PyTree, blank: Array) -> _Particles:
-    """Particles at `beta = 0`. Without a reference they are alike, until the first moves."""
-    kernel, positions = ladder.kernel, copies(one, blank.size)
-    if path.reference is not None:
-        shape = path.reference.noise_shape(path.target, one)
-        rows = jnp.arange(blank.size, dtype=jnp.uint32)
-        noise = draw_noise(~seed, jnp.uint32(0), rows, shape, 1)
-        positions = jax.vmap(lambda x: path.reference.sample(x, path.target, one))(noise)
-    states = jax.vmap(lambda x: kernel.init(path.at(0.0), x))(positions)
-    tuner = kernel.tuner().as_part(same_structure=True).begin(seed, path.at(0.0), states, True)[0]
-    zero = jnp.zeros((), states.log_density.dtype)
-    base = jnp.full(len(blank), zero + ladder.log_mass_at_zero(path.target, one))
-    gradients = jnp.full(len(blank), blank.shape[1] * (states.gradient is not None), jnp.int32)
-    return _Particles(zero, jnp.int32(0), base, gradients, tuner, states)
-
-
-def _cool(job: Job, swarm: _Particles, steps: Any, ess: Any) -> tuple[_Particles, Any, Any]:
-    if not is_traced(job, swarm, ess):
-        job = job.replace(may_mark=xla_cpu.needs_marking())
-        stage = compiled(_stage, job, swarm, steps, ess, options=xla_cpu.loop_options)
-        while (last := stage(job, swarm, steps, ess))[0].beta.item() < 1:
-            swarm = last[0]
-        return last
-    stage = jax.jit(lambda swarm: _stage(job, swarm, steps, ess), inline=True)
-    blank = jax.tree.map(jnp.zeros_like, stage.eval_shape(swarm)[1:])
-    return lax.while_loop(
-        lambda last: last[0].beta < 1, lambda last: stage(last[0]), (swarm, *blank)
-    )
-
-
-def _stage(job: Job, swarm: _Particles, steps: Array, ess: Any) -> tuple[_Particles, Any, Any]:
-    """Cool, resample and move. Also returns the moves' counts, and their last `Info`."""
-    path: Any = job.target
-    chains, number = len(swarm.log_evidence), swarm.stages
-    slopes = jax.vmap(path.slope)(swarm.states).reshape(chains, -1)
-    beta = jnp.where(number < _MAX_STAGES, next_beta(swarm.beta, slopes, ess), 1)
-    if path.reference is None:
-        beta = jnp.where(number == 0, 0, beta)
-    log_weights = jnp.where(beta > swarm.beta, (beta - swarm.beta) * slopes, 0)
-    shape, runs = NoiseShape(uniforms=1, dtype=slopes.dtype), jnp.arange(chains, dtype=jnp.uint32)
-    noise = draw_noise(
-        ~job.seed, jnp.uint32(FIRST_STEP) + number.astype(jnp.uint32), runs, shape, 1
-    )
-    parents = jax.vmap(systematic)(noise.uniform[:, 0], log_weights)
-    parents = (parents + slopes.shape[1] * jnp.arange(chains)[:, None]).ravel()
-    states = jax.tree.map(lambda x: x[parents], swarm.states)
-
-    rows, start = swarm.tuner.rows, number * steps
-    stage = jnp.where(number == 0, int(Stage.ROUGH), int(Stage.FIT))
-    window = Window(start, start + steps, (steps + rows - 1) // rows, stage)
-    job = job.replace(target=path.at(beta), record=lambda _: (), capacity=rows)
-    states = jax.vmap(functools.partial(path.moved, beta))(states)
-    chunk = advance(job, swarm.tuner, states, window, window.start, window.stop)
-    counts = chunk.counts.reshape(len(chunk.counts), chains, -1).sum(2, dtype=jnp.int32)
-    info = jax.tree.map(lambda x: x[:, window.rows - 1], chains_first(chunk.rows[1], states))
-    swarm = _Particles(
-        beta=beta,
-        stages=number + 1,
-        log_evidence=swarm.log_evidence + logsumexp(log_weights, 1) - math.log(slopes.shape[1]),
-        gradients=swarm.gradients + Counts(*counts).gradients,
-        tuner=chunk.tuner.after_window(job.target, chunk.states, window),
-        states=chunk.states,
-    )
-    return swarm, counts, info
-
-
 def _finish(kernel: Any, target: Target, swarm: Any, info: Any, counts: Any, blank: Array) -> Any:
     positions, info, values = jax.tree.map(
         lambda x: x.reshape(*blank.shape, *x.shape[1:]),
@@ -243,7 +158,7 @@ def _finish(kernel: Any, target: Target, swarm: Any, info: Any, counts: Any, bla
     return positions, info, report, counts, values.min(1) + 0 * swarm.log_evidence
 
 
-def _estimates(swarm: _Particles) -> dict[str, Any]:
+def _estimates(swarm: Particles) -> dict[str, Any]:
     xp, logs = namespace(swarm.log_evidence), swarm.log_evidence
     ratios = xp.exp(logs - logs.max())
     error = logs.std(ddof=1) / len(logs) ** 0.5 if len(logs) > 1 else xp.nan * logs[0]

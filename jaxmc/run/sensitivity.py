@@ -46,7 +46,9 @@ class Sensitivity(NamedTuple):
         """The draws with the derivatives that they have at fixed coordinates."""
         leaves, treedef = jax.tree.flatten(lax.stop_gradient(draws))
         pairs = zip(leaves, self.shifts, strict=True)
-        return treedef.unflatten(x if shift is None else x + shift for x, shift in pairs)
+        return jax.tree.unflatten(
+            treedef, [x if shift is None else x + shift for x, shift in pairs]
+        )
 
     def mean(self, weighting: Weighting, values: Array) -> Array:
         """The weighted mean of `[chain, draw, ...]`, with its derivatives."""
@@ -70,7 +72,7 @@ def derivatives_of(x: Array) -> Array:
     return jnp.where(False, x, 0)
 
 
-derivatives_of.defjvp(lambda primals, tangents: (derivatives_of(*primals), *tangents))
+derivatives_of.defjvp(lambda primals, tangents: (derivatives_of(*primals), tangents[0]))
 
 
 def over_draws(function: Callable[[PyTree], PyTree], draws: PyTree) -> PyTree:
@@ -90,7 +92,7 @@ def over_draws(function: Callable[[PyTree], PyTree], draws: PyTree) -> PyTree:
 def _sensitivity(target: Target, draws: PyTree, log_weights: Any, moves: list[Any]) -> Sensitivity:
     def change(position: PyTree) -> Sensitivity:
         leaves, treedef = jax.tree.flatten(position)
-        shifts, log_jacobian = list(moves), 0.0
+        shifts, log_jacobian = list(moves), jnp.asarray(0.0)
         for i, constraint in enumerate(target.space(position).constraints):
             if constraint and moves[i] is not None:
                 value, term = constraint.constrain(
@@ -98,7 +100,7 @@ def _sensitivity(target: Target, draws: PyTree, log_weights: Any, moves: list[An
                 )
                 shifts[i] = derivatives_of(value.astype(leaves[i].dtype))
                 leaves[i], log_jacobian = leaves[i] + shifts[i], log_jacobian + term
-        value = target(treedef.unflatten(leaves)) + log_jacobian
+        value = target(jax.tree.unflatten(treedef, leaves)) + log_jacobian
         return Sensitivity(derivatives_of(value), shifts)
 
     return over_draws(change, jax.tree.map(Weighting(log_weights).masked, draws))
