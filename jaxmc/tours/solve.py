@@ -67,7 +67,7 @@ def solve(
             completes each by cheapest insertion (Wong and Liang, 1997). "anneal" cools whole
             tours under `TwoOpt`. In equal time it did as well or better on every problem
             measured, from 22 to 2,000 cities.
-        effort: A factor on the work, which at 1 takes seconds to tens of seconds.
+        effort: A factor on the work, which at 1 takes under a minute up to 2,000 cities.
         window: For the ladder, how many cities around each insertion are put in their best order.
             The cost of that doubles with each.
         polish: Whether 2-opt and Or-opt moves shorten each finished tour, and each large outline.
