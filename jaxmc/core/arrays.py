@@ -1,5 +1,6 @@
 """Small helpers for arrays that may be traced, batched or on the host."""
 
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -38,3 +39,12 @@ def full_precision() -> Any:
 def matmul(a: Array, b: Array) -> Array:
     """A product at full precision, which is not the default on a GPU."""
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def traced_once(function: Callable[..., Any]) -> Any:
+    """`function` under a `jit` that only keeps its trace, and leaves no call in the program.
+
+    A call would hold the arrays that it closes over, so that new ones would compile it again.
+    """
+    modes: Any = getattr(jax, "Inline", None)  # where it exists, True inlines too late
+    return jax.jit(function, inline=modes.JAX_EARLY if modes else True)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, traced_once
 from jaxmc.core.lockstep import any_chain
 from jaxmc.core.struct import Struct
 
@@ -178,7 +178,7 @@ def unfused(compute: Callable[[], PyTree], word: Array) -> PyTree:
 
     `word` is any `uint32` that is not known while compiling.
     """
-    compute = jax.jit(compute, inline=True)  # traced once, although it is used three times
+    compute = traced_once(compute)  # traced once, although it is used three times
 
     def stored() -> PyTree:
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(compute))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import logsumexp
 
-from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.arrays import Array, PyTree, is_traced, traced_once
 from jaxmc.core.layered import copies
 from jaxmc.core.path import Path
 from jaxmc.core.program import compiled
@@ -60,7 +60,7 @@ def cool(seed: Array, path: Any, swarm: Particles, steps: Any, ess: Any) -> tupl
         while (last := stage(job, swarm, steps, ess))[0].beta.item() < 1:
             swarm = last[0]
         return last
-    stage = jax.jit(lambda swarm: _stage(job, swarm, steps, ess), inline=True)
+    stage = traced_once(lambda swarm: _stage(job, swarm, steps, ess))
     blank = jax.tree.map(jnp.zeros_like, stage.eval_shape(swarm)[1:])
     return lax.while_loop(
         lambda last: last[0].beta < 1, lambda last: stage(last[0]), (swarm, *blank)

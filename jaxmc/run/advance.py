@@ -1,13 +1,12 @@
 """The one compiled loop, which serves warm-up and sampling alike."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, traced_once
 from jaxmc.core.info import Fault, Info
 from jaxmc.core.random import Noise
 from jaxmc.core.target import Point
@@ -100,7 +99,7 @@ def _after_step(tuner: Tuner, info: Info, tuning: Array) -> Tuner:
     """`tuner.after_step`, during warm-up only. What it leaves alone stays out of the branch."""
     leaves, treedef = jax.tree.flatten(tuner)
 
-    @functools.partial(jax.jit, inline=True)
+    @traced_once
     def changes() -> dict[int, Array]:
         new = jax.tree.leaves(tuner.after_step(info))
         return {i: leaf for i, leaf in enumerate(new) if leaf is not leaves[i]}

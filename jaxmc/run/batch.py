@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.arrays import Array, PyTree, namespace
+from jaxmc.core.arrays import Array, PyTree, namespace, traced_once
 from jaxmc.core.chains_last import suits_last_axis, vmap_last
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Kernel, noise_driven
@@ -69,7 +69,7 @@ class Batch:
         )
         # Under jit, each is traced once although the shapes are needed before the loop is built.
         self.noise, self.move, self.keep = (
-            jax.jit(part, inline=True) for part in (self._noise, self._move, self._keep)
+            traced_once(part) for part in (self._noise, self._move, self._keep)
         )
 
         states = self.inward(states)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import PyTree
+from jaxmc.core.arrays import PyTree, traced_once
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.info import Info
 from jaxmc.core.program import call, compiled, has_users_code
@@ -59,7 +59,7 @@ def run_traced(job: Job, start: Launch, schedule: Schedule, evidence: Evidence) 
 
 
 def _scan_windows(job: Job, tuner: Tuner, states: Point, table: Window) -> tuple[Chunk, Any]:
-    @functools.partial(jax.jit, inline=True)
+    @traced_once
     def run_window(tuner: Tuner, states: Point, window: Window) -> Chunk:
         chunk = advance(job, tuner, states, window, window.start, window.stop)
         tuner = lax.cond(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, select
+from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, select, traced_once
 from jaxmc.core.block import Block
 from jaxmc.core.conditioned import Conditioned
 from jaxmc.core.coverage import real_block
@@ -105,9 +105,7 @@ class CompositeTuner(Tuner):
 
     def after_row(self, row: Array, target: Target, states: Point) -> Self:
         def remember(atom: Atom, tuner: Tuner) -> Tuner:
-            observe = jax.jit(
-                functools.partial(_observe, atom, tuner, target, states.position), inline=True
-            )
+            observe = traced_once(functools.partial(_observe, atom, tuner, target, states.position))
             blank = jax.tree.map(jnp.zeros_like, observe.eval_shape())
             own = Conditioned.within(target, atom.blocks, _first(states.position))[0]
             return tuner.after_row(row, own, lax.cond(self.is_fitting, observe, lambda: blank))

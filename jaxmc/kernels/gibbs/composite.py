@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, select
+from jaxmc.core.arrays import Array, PyTree, is_traced, select, traced_once
 from jaxmc.core.block import Block, BlockKey
 from jaxmc.core.cache import Cache, catch_up
 from jaxmc.core.conditioned import Conditioned
@@ -190,7 +190,7 @@ class Composite(VisitingKernel):
 
 def _if_chosen(chosen: Array, visit: Any, point: Point) -> tuple[Point, Info]:
     """Under `vmap`, `lax.switch` would run every part. This skips one that no chain chose."""
-    visit = jax.jit(visit, inline=True)  # traced once, although its shapes are needed first
+    visit = traced_once(visit)  # traced once, although its shapes are needed first
     blank = jax.tree.map(
         lambda x: jnp.full(x.shape, jnp.nan if x.dtype.kind == "f" else 0, x.dtype),
         visit.eval_shape(point)[1],
