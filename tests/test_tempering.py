@@ -57,6 +57,16 @@ def test_its_errors_over_ten_seeds(widths):
     assert (np.sqrt(np.mean(np.square(errors), 0)) < [0.03, 0.1]).all()
 
 
+@pytest.mark.slow
+def test_the_reference_is_not_lost_in_the_neck_of_a_funnel():
+    def funnel(x):
+        return -(x[0] ** 2) / 18 - 4.5 * x[0] - jnp.sum(x[1:] ** 2) * jnp.exp(-x[0]) / 2
+
+    result = quietly(0, funnel, np.zeros(10), mc.ParallelTempering(), draws=3000)
+    assert_evidence(result, 5 * np.log(2 * np.pi) + np.log(3))
+    assert result.estimates["log_evidence_error"] < 0.2
+
+
 def test_from_the_prior_the_ladder_is_evened_and_each_rung_is_tuned():
     kernel = mc.ParallelTempering(mc.RandomWalk(), rungs=8, reference=PRIOR)
     result = mc.sample(0, two_modes, np.zeros(2), kernel, draws=8000)

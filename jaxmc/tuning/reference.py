@@ -90,7 +90,12 @@ def fit_reference(
     most = int(np.clip(_MOST_NUMBERS // size ** (1 + is_dense), 8, _MOST_MODES))
     points = 2 * max(32, 2 * size * is_dense)
     modes = find_modes(seed, view, given, most)
-    count = jnp.maximum(jnp.isfinite(modes.spots.value).sum(), 1)
+    # The highest point may lie far down the neck of a hierarchical model, where there is no mass.
+    # Refitting seeks mass and not height, so one more component begins at the start itself.
+    count = jnp.minimum(jnp.isfinite(modes.spots.value).sum() + 1, most)
+    start = evaluate(Unconstrained(view.target, view.space), given[0])
+    spots = jax.tree.map(lambda xs, x: xs.at[count - 1].set(x), modes.spots, start)
+    modes = modes._replace(spots=spots, scales=modes.scales.at[count - 1].set(1))
 
     def noise(index: Any, rows: int, shape: NoiseShape) -> Noise:
         step = jnp.uint32(FIRST_STEP + 2**21) + jnp.asarray(index).astype(jnp.uint32)
