@@ -269,6 +269,10 @@ def test_bad_settings(kind, settings, words):
 
 
 def test_bad_members():
+    ragged = {"a": np.zeros(2), "b": np.zeros(3)}
+    for holder in (mc.Members, mc.PerChain):
+        with pytest.raises(mc.SamplingError, match=f"Every leaf of {holder.__name__} needs"):
+            mc.sample(0, normal, holder(ragged), mc.ParallelTempering())
     with pytest.raises(mc.SamplingError, match="has 3 members, but Members has 2"):
         mc.sample(0, normal, mc.Members(np.zeros((2, 2))), mc.ParallelTempering(rungs=3))
     with pytest.raises(mc.SamplingError, match="NUTS cannot start from Members"):

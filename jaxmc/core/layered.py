@@ -9,8 +9,7 @@ import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree, is_traced, namespace
 from jaxmc.core.errors import SamplingError
-from jaxmc.core.position import as_arrays
-from jaxmc.core.space import leaf_names
+from jaxmc.core.position import as_stack
 from jaxmc.core.struct import Struct
 
 
@@ -42,13 +41,7 @@ class Members(Extended):
 
     def conformed(self, conform: Callable[[PyTree], PyTree]) -> "Members":
         """The members in the dtypes that `conform` gives to one position."""
-        given = as_arrays(self.positions)
-        shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
-        if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-            raise SamplingError(
-                "Every leaf of Members needs a first axis of the same length, one entry for each "
-                f"member; got the shapes {dict(zip(leaf_names(given), shapes, strict=True))}."
-            )
+        given = as_stack(self.positions, "Members", "member")
         like = conform(jax.tree.map(lambda x: x[0], given))
         return Members(jax.tree.map(lambda x, one: x.astype(one.dtype), given, like))
 

@@ -30,6 +30,18 @@ def as_arrays(position: PyTree, real: bool = False) -> PyTree:
     return jax.tree.unflatten(treedef, map(convert, leaves, types))
 
 
+def as_stack(positions: PyTree, holder: str, each: str) -> PyTree:
+    """Several positions as arrays. Raises unless all leaves share a first axis."""
+    given = as_arrays(positions)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        raise SamplingError(
+            f"Every leaf of {holder} needs a first axis of the same length, one entry for each "
+            f"{each}; got the shapes {dict(zip(leaf_names(given), shapes, strict=True))}."
+        )
+    return given
+
+
 def matched(value: PyTree, position: PyTree, source: str) -> PyTree:
     """What a user's function returned, in the structure of the position, whose shapes it needs."""
     wanted, got = (

@@ -12,9 +12,8 @@ from jaxmc.core.arrays import PyTree, namespace
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel, require_start
 from jaxmc.core.layered import plain
-from jaxmc.core.position import as_arrays
+from jaxmc.core.position import as_stack
 from jaxmc.core.program import detach, has_users_code, trace
-from jaxmc.core.space import leaf_names
 from jaxmc.core.struct import Struct, is_plain_function
 from jaxmc.core.target import Target, TargetLike, as_target
 
@@ -35,14 +34,9 @@ def starts(kernel: Kernel, target: Target, position: PyTree, chains: int) -> tup
     """One position in the kernel's dtypes, and the positions of all chains."""
     require_start(kernel, position.positions if isinstance(position, PerChain) else position)
     if isinstance(position, PerChain):
-        given = as_arrays(position.positions)
-        shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
-        if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-            raise SamplingError(
-                "Every leaf of PerChain needs a first axis of the same length, one entry for each "
-                f"chain; got the shapes {dict(zip(leaf_names(given), shapes, strict=True))}."
-            )
-        one, chains = kernel.conform(target, jax.tree.map(lambda x: x[0], given)), shapes[0][0]
+        given = as_stack(position.positions, "PerChain", "chain")
+        one = kernel.conform(target, jax.tree.map(lambda x: x[0], given))
+        chains = len(jax.tree.leaves(given)[0])
     else:
         one = given = kernel.conform(target, position)
 
