@@ -29,6 +29,9 @@ def heavy_tailed(weights):
     return logistic(weights[:25]) - jnp.sum(jnp.log1p((weights[25:] / 0.2) ** 2) * 2)
 
 
+MODELS = {"Eight schools": (steps.logdensity, 10, 0.3), "Logistic": (logistic, 25, 0.04)}
+
+
 def _run(logdensity, starts, kernel, draws, **options):
     with warnings.catch_warnings(action="ignore", category=mc.SamplingWarning):
         return mc.sample(
@@ -41,10 +44,10 @@ def _settled(logdensity, size, step_size, chains):
     return np.asarray(_run(logdensity, starts, mc.HMC(step_size, 8), 15).state.position)
 
 
-def draws():
-    rows, chains = [], 1024
-    models = {"Eight schools": (steps.logdensity, 10, 0.3), "Logistic": (logistic, 25, 0.04)}
-    for model, (density, size, step) in models.items():
+def _draws_rows():
+    chains = 1024
+    for model in MODELS:
+        density, size, step = MODELS[model]
         starts, ones = _settled(density, size, step, chains), jnp.ones(size)
         pairs = {
             "RandomWalk": (mc.RandomWalk(step), blackjax.normal_random_walk(density, step * ones)),
@@ -55,12 +58,16 @@ def draws():
         for name, (ours, theirs) in pairs.items():
             count = 4000 if name in ("RandomWalk", "MALA") else 1000
             count //= (10 if size == 10 else 50) if ON_CPU else 1
-            peer = best_time(steps.scanned(theirs.init, theirs.step, lambda _: 1, count), starts)
-            own = best_time(_run, density, starts, ours, count)
-            rates = [count * chains / seconds for seconds, _ in (peer, own)]
-            rows.append([model, name, *rates, rates[1] / rates[0]])
+            fewer = count // (1 if ON_CPU else 8 if name == "NUTS" else 2)  # its rate is steady
+            peer = best_time(steps.scanned(theirs.init, theirs.step, lambda _: 1, fewer), starts)[0]
+            own = best_time(_run, density, starts, ours, count)[0]
+            rates = fewer * chains / peer, count * chains / own
+            yield [model, name, *rates, rates[1] / rates[0]]
+
+
+def draws():
     title = f"Draws per second of 1,024 chains on {jax.devices()[0].device_kind}"
-    table(title, ["Target", "Kernel", "BlackJAX", "`sample`", "Ratio"], rows)
+    table(title, ["Target", "Kernel", "BlackJAX", "`sample`", "Ratio"], _draws_rows())
 
 
 def ticks():

@@ -22,6 +22,8 @@ KERNELS = {
 }
 # Draws kept of all chains together, and at most of each.
 KEPT, MOST_DRAWS = 2**22, {"RandomWalk": 4096, "HMC": 1024, "NUTS": 128}
+# BlackJAX's run is this many times shorter. It is one program, so its rate does not depend on that.
+PEER_SHORTENING = {"RandomWalk": 2, "HMC": 8, "NUTS": 32}
 GRID = {"size": (5, 20, 50), "rows": (10, 100, 1000, 10_000), "chains": (32, 1024, 65_536)}
 LEAST_SECONDS = 0.3
 # The sizes at which the tests run this file on a CPU.
@@ -115,26 +117,30 @@ def _agree(draws, others):
     return np.all(np.abs(a.mean(0) - b.mean(0)) < 4.5 * np.sqrt((a.var(0) + b.var(0)) / len(a)))
 
 
-def draws():
-    rows = []
+def _draws_rows():
     for model, name in itertools.product(MODELS, KERNELS):
         logdensity, size = _model(model)
         kernel, starts_of = _tuned(logdensity, size, KERNELS[name])
         for chains in CHAINS:
             count, starts = min(KEPT // chains, MOST_DRAWS[name]), starts_of(chains)
-            peer, theirs = _seconds(_blackjax(logdensity, kernel, count), starts)
+            fewer = -(-count // PEER_SHORTENING[name])
+            seconds, theirs = _seconds(_blackjax(logdensity, kernel, fewer), starts)
+            peer = seconds * count / fewer
             row = [model, name, chains, chains * count * THIN / peer]
             ours, xla = (_through_sample(logdensity, kernel, count, x) for x in ("fused", "xla"))
             for run in (ours, jax.jit(ours), jax.jit(xla)):
                 seconds, found = _seconds(run, starts)
                 row.append(peer / seconds if _agree(found, theirs) else "wrong")
-            rows.append(row)
+            yield row
+
+
+def draws():
     header = ["Model", "Kernel", "Chains", "BlackJAX", "Fused", "Fused in `jit`", "XLA in `jit`"]
     title = (
         "Steps per second of BlackJAX, and `sample` as a multiple of that; every tenth is kept. "
         "Outside `jit`, `sample` also copies the draws to the host and checks them."
     )
-    table(title, header, rows)
+    table(title, header, _draws_rows())
 
 
 def _step_seconds(logdensity, kernel, starts, name):

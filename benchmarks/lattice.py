@@ -205,7 +205,7 @@ def gpu():
         print("\nThe gpu part needs a GPU, and JAX found none.")
         return
     rows = []
-    for side, draws, thin in ((2048, 400, 250), (32768, 400, 100)):
+    for side, draws, thin in ((2048, 400, 250), (32768, 200, 15)):
         model = mc.lattice.Ising((side, side), _WARM)
         seconds, energies = jaxmc_run(model, None, 1, draws, thin, burn_in=2000)
         rate = side**2 * draws * thin / seconds / 1e9

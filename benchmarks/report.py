@@ -1,5 +1,6 @@
 """Timing and Markdown tables."""
 
+import itertools
 import time
 
 import numpy as np
@@ -22,11 +23,13 @@ def geometric_mean(values):
 
 
 def table(title, header, rows):
+    """Print Markdown. The rows of a generator appear as they are measured."""
+
     def cell(value):
         if not isinstance(value, float | np.floating):
             return str(value)
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(cell, row)) + " |", flush=True)
