@@ -41,7 +41,7 @@ def main(draws=4000):
     for order, share, error in zip(ORDERS, shares, errors, strict=True):
         print(f"order {order}: {share:.3f} ± {error:.3f}, exact {1 / 6:.3f}")
     print("sorted means:", result.mean(lambda p: jnp.sort(p["means"])).round(2))
-    print("log evidence: {log_evidence:.3f} ± {log_evidence_error:.3f}".format(**result.estimates))
+    print("log evidence: {log_evidence:.3f} ± {log_evidence_mcse:.3f}".format(**result.estimates))
     return shares, errors
 
 

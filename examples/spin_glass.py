@@ -34,7 +34,7 @@ def main(shape=(32, 8), draws=10_000):
     energy = (below - above) / 2e-4 / model.size
     print(f"energy per site: {result.mean():.5f} ± {result.mcse():.5f}, exact {energy:.5f}")
     print(
-        f"log Z: {found['log_evidence']:.2f} ± {found['log_evidence_error']:.2f}, exact {log_z:.2f}"
+        f"log Z: {found['log_evidence']:.2f} ± {found['log_evidence_mcse']:.2f}, exact {log_z:.2f}"
     )
     print(f"{len(found['betas'])} rungs, {found['round_trips']} round trips")
     return result, energy, log_z

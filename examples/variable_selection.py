@@ -40,5 +40,5 @@ inclusion, log_evidence = special.softmax(log_factors) @ models, special.logsume
 print(f"{'predictor':12}{'included':>10}{'error':>8}{'exact':>8}")
 for number, row in enumerate(zip(result.mean(), result.mcse(), inclusion, strict=True)):
     print("{:<12}{:10.3f}{:8.3f}{:8.3f}".format(number, *row))
-found, error = (result.estimates[name] for name in ("log_evidence", "log_evidence_error"))
+found, error = (result.estimates[name] for name in ("log_evidence", "log_evidence_mcse"))
 print(f"{'log evidence':12}{found:10.3f}{error:8.3f}{log_evidence:8.3f}")

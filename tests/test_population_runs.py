@@ -177,7 +177,7 @@ def test_variable_selection_agrees_with_enumeration(capsys):
     assert not result.problems and "exact" in capsys.readouterr().out
     assert_mean(result, found["inclusion"])
     miss = result.estimates["log_evidence"] - found["log_evidence"]
-    assert abs(miss) < LIMIT * result.estimates["log_evidence_error"]
+    assert abs(miss) < LIMIT * result.estimates["log_evidence_mcse"]
 
 
 # ---- Starts

@@ -31,7 +31,7 @@ def is_high(x):
 
 def assert_evidence(result, expected):
     found = result.estimates
-    assert abs(found["log_evidence"] - expected) < LIMIT * found["log_evidence_error"], found
+    assert abs(found["log_evidence"] - expected) < LIMIT * found["log_evidence_mcse"], found
 
 
 def by_default(seed, widths, draws):
@@ -64,7 +64,7 @@ def test_the_reference_is_not_lost_in_the_neck_of_a_funnel():
 
     result = quietly(0, funnel, np.zeros(10), mc.ParallelTempering(), draws=3000)
     assert_evidence(result, 5 * np.log(2 * np.pi) + np.log(3))
-    assert result.estimates["log_evidence_error"] < 0.2
+    assert result.estimates["log_evidence_mcse"] < 0.2
 
 
 def test_from_the_prior_the_ladder_is_evened_and_each_rung_is_tuned():

@@ -33,7 +33,7 @@ class SMCResult(Result):
     __repr__ = Result.__repr__
 
     def _findings(self, estimates: dict[str, Any]) -> list[Problem]:
-        if not (error := estimates["log_evidence_error"]) > _DOUBTFUL_ERROR:
+        if not (error := estimates["log_evidence_mcse"]) > _DOUBTFUL_ERROR:
             return []
         message = f"The independent runs disagree: the error of log_evidence is {error:.2g}."
         return [Problem("evidence", message, "Use more particles or steps, or a higher ess.")]
@@ -72,7 +72,7 @@ def smc(
         ess: The share of the particles that the weights of one stage are worth.
 
     Returns:
-        Draws `[chain, particle, ...]`, with the estimates "log_evidence", "log_evidence_error" and
+        Draws `[chain, particle, ...]`, with the estimates "log_evidence", "log_evidence_mcse" and
         "stages".
     """
     chains, particles = count("chains", chains), count("particles", particles, 16)
@@ -166,6 +166,6 @@ def _estimates(swarm: Particles) -> dict[str, Any]:
     error = logs.std(ddof=1) / len(logs) ** 0.5 if len(logs) > 1 else xp.nan * logs[0]
     return {
         "log_evidence": logs.max() + xp.log(ratios.mean()),
-        "log_evidence_error": error,
+        "log_evidence_mcse": error,
         "stages": swarm.stages,
     }

@@ -56,7 +56,7 @@ class ParallelTempering(LadderKernel):
 
     `Result.estimates` has "betas", "swap_rates", "barrier" (the sum of the rejection rates),
     "round_trips" and "log_normalizers" (of each rung, less the cold one's). If the ladder begins
-    at a known law, it has "log_evidence" and "log_evidence_error" too.
+    at a known law, it has "log_evidence" and "log_evidence_mcse" too.
 
     Attributes:
         swaps: "even-odd" tries the even and the odd pairs in turn, so that states keep their
@@ -166,7 +166,7 @@ class ParallelTempering(LadderKernel):
             "barrier": (1 - rates).sum(),
             "round_trips": (trips[:, -1] - trips[:, 0]).sum(),
         } | self.normalizer_estimates(target, one.position, betas, log_normalizers)
-        return found | {"log_evidence_error": error} if "log_evidence" in found else found
+        return found | {"log_evidence_mcse": error} if "log_evidence" in found else found
 
     def findings(self, estimates: dict[str, Any]) -> list[Problem]:
         rates, betas, trips = (estimates[name] for name in ("swap_rates", "betas", "round_trips"))
