@@ -18,7 +18,7 @@ SPONTANEOUS = (1 - np.sinh(2 * COLDEST) ** -4) ** (1 / 8)  # Onsager and Yang's 
 
 
 class Run(NamedTuple):
-    """The configurations at the coldest level, and the sweeps that it took to collect them."""
+    """The configurations at the coldest rung, and the sweeps that it took to collect them."""
 
     magnetizations: np.ndarray
     log_weights: np.ndarray

@@ -112,7 +112,7 @@ BETAS, ALONG = np.array([0.3, 0.55, 1.0]), np.array([[0.0], [0.3], [1.0]])
 HEATED = log_gammas(BETAS[:, None] * SHAPES, BETAS[:, None])
 ON_PATH = log_gammas(1 - ALONG + ALONG * SHAPES, (1 - ALONG) / 4 + ALONG)
 LOG_MASSES = np.array([(special.gammaln(b * SHAPES) - b * SHAPES * np.log(b)).sum() for b in BETAS])
-LEVELS = RNG.integers(3, size=CHAINS)
+RUNGS = RNG.integers(3, size=CHAINS)
 
 MIXED = mc.Target(mixed, constraints={"rate": mc.constraints.positive})
 DISCRETE = {"bits": mc.BitFlip(), "label": mc.Enumerate(3), "counts": mc.IntegerStep(1.5)}
@@ -142,7 +142,7 @@ CASES = {name: (kernel, skewed, SKEWED) for name, kernel in ON_SKEWED.items()} |
     "SimulatedTempering": (
         mc.SimulatedTempering(mc.RandomWalk(1.5), betas=BETAS, log_constants=LOG_MASSES),
         skewed,
-        mc.AtLevel(HEATED[np.arange(CHAINS), LEVELS], LEVELS),
+        mc.AtLevel(HEATED[np.arange(CHAINS), RUNGS], RUNGS),
     ),
     "HitAndRun on chords": (
         mc.HitAndRun(chord=TRIANGLE.chord, metric=DENSE),

@@ -38,9 +38,9 @@ def test_ladders_of_real_runs():
 
     kernel = mc.TemperedDynamicWeighting(mc.RandomWalk(), betas=betas)
     single = quietly(0, normal, 0.0, kernel)
-    np.testing.assert_allclose(heights(mc.plot.ladder(single)), single.estimates["level_shares"])
+    np.testing.assert_allclose(heights(mc.plot.ladder(single)), single.estimates["rung_shares"])
     for line, name in (
-        (mc.plot.levels(single, chain=1).lines[0], "level"),
+        (mc.plot.rungs(single, chain=1).lines[0], "rung"),
         (mc.plot.weights(single).lines[1], "log_weight"),
     ):
         np.testing.assert_array_equal(line.get_ydata(), single.info.extras[name][1])

@@ -222,18 +222,18 @@ class TestSimulatedTempering:
         return quietly(0, lambda x: -((x - 2) ** 2), 2.0, kernel, draws=20_000, **options)
 
     def assert_shares(self, result, shares):
-        visits = result.info.extras["level"][..., None] == np.arange(3)
+        visits = result.info.extras["rung"][..., None] == np.arange(3)
         assert (abs(visits.mean((0, 1)) - shares) < LIMIT * mc.diagnostics.mcse(visits)).all()
 
-    def test_levels_are_visited_as_their_normalisers_over_the_constants(self):
+    def test_rungs_are_visited_as_their_normalisers_over_the_constants(self):
         masses = np.array(self.ORACLE["z"])
         self.assert_shares(self.run(np.zeros(3), warmup=0), masses / masses.sum())
         result = self.run(np.log(masses), warmup=0)
         self.assert_shares(result, 1 / 3)
-        assert ((result.log_weights == 0) == (result.info.extras["level"] == 2)).all()
+        assert ((result.log_weights == 0) == (result.info.extras["rung"] == 2)).all()
         assert_mean(result, [2, 0.5], lambda x: jnp.array([x, (x - 2) ** 2]))
         assert not result.problems
-        assert "uneven_levels" in causes(self.run(np.array([8.0, 0, 0]), warmup=0))
+        assert "uneven_rungs" in causes(self.run(np.array([8.0, 0, 0]), warmup=0))
 
     def test_warmup_learns_the_constants(self):
         learned, exact = self.run(None).kernel.log_constants, np.log(self.ORACLE["z"])

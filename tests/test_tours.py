@@ -27,7 +27,7 @@ SIZES = ORACLE["level_sizes"]
 RNG = np.random.default_rng
 
 
-def level(size, heating=1.0):
+def rung(size, heating=1.0):
     """Every tour of the first cities, followed by the others; its length; and its log weight."""
     every = np.array([(0, *rest) for rest in itertools.permutations(range(1, size))])
     lengths = tour_length(SEVEN.distances.astype(float), every)
@@ -42,17 +42,17 @@ def data_file(name):
     return path
 
 
-def test_the_build_order_and_the_levels_match_the_oracle():
+def test_the_build_order_and_the_rungs_match_the_oracle():
     order = jax.jit(tours.build_order)(distance_matrix(CITIES, None))
     assert order.tolist() == ORACLE["build_order"]
     for size, log_z, mean in zip(SIZES, ORACLE["log_z"], ORACLE["mean_length"], strict=True):
-        _, lengths, logs = level(size)
+        _, lengths, logs = rung(size)
         np.testing.assert_allclose(special.logsumexp(logs), log_z, rtol=1e-6)
         np.testing.assert_allclose(special.softmax(logs) @ lengths, mean, rtol=1e-6)
 
 
 def test_two_opt_is_exactly_as_many_metropolis_steps_as_it_has_tries():
-    every, lengths, logs = level(7)
+    every, lengths, logs = rung(7)
     index = {tuple(tour): i for i, tour in enumerate(every)}
     matrix = np.zeros((720, 720))
     for (i, tour), (a, b) in itertools.product(enumerate(every), np.ndindex(6, 6)):
@@ -70,21 +70,21 @@ def test_two_opt_is_exactly_as_many_metropolis_steps_as_it_has_tries():
 def check_ladder_moves():
     """Two moves from the exact joint law, with unequal blocks, temperatures and shares."""
     sizes, heating = (4, 5, 7), (1.3, 1.1, 1.0)
-    every, _, logs = zip(*map(level, sizes, heating), strict=True)
+    every, _, logs = zip(*map(rung, sizes, heating), strict=True)
     constants = np.array([special.logsumexp(x) for x in logs]) + np.array([0.3, -0.2, 0.0])
-    levels = np.repeat(np.arange(3), list(map(len, every)))
-    law = special.softmax(np.concatenate(logs) - constants[levels])
+    rungs = np.repeat(np.arange(3), list(map(len, every)))
+    law = special.softmax(np.concatenate(logs) - constants[rungs])
     picks, every = RNG(0).choice(len(law), 200_000, p=law), np.vstack(every)
     kernel = tours.BuildUp(sizes, heating=heating, log_constants=constants, tries=2)
-    end = run_bare(kernel, SEVEN, mc.AtLevel(every[picks], levels[picks]), 2)[0]
+    end = run_bare(kernel, SEVEN, mc.AtLevel(every[picks], rungs[picks]), 2)[0]
 
-    def features(levels, tours):
-        here = np.eye(3)[levels]
+    def features(rungs, tours):
+        here = np.eye(3)[rungs]
         return np.c_[here, here * SEVEN.length(tours)[:, None], tours]
 
-    found = features(np.asarray(end.level), np.asarray(end.position))
+    found = features(np.asarray(end.rung), np.asarray(end.position))
     weights = np.exp(np.asarray(end.log_w, float))[:, None]
-    assert_independent_mean(weights * found, 4 * law @ features(levels, every))
+    assert_independent_mean(weights * found, 4 * law @ features(rungs, every))
 
 
 def test_ladder_moves_are_correctly_weighted():
@@ -96,7 +96,7 @@ def test_ladder_moves_are_correctly_weighted():
     ("name", "wrong"),
     [
         ("resized", lambda tour, work: (tour, work / 2)),
-        ("propose_level", lambda other, log_q_ratio: (other, 0.0)),
+        ("propose_rung", lambda other, log_q_ratio: (other, 0.0)),
     ],
 )
 def test_wrong_ladder_ratios_are_caught(monkeypatch, name, wrong):

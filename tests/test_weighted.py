@@ -29,9 +29,9 @@ from tests.helpers import (
 )
 
 TARGET, PROPOSAL = (np.array(ORACLES["three_state"][name]) for name in ("target", "proposal"))
-LEVELS = ORACLES["tdw_three_levels"]
-BETAS = 1 / np.array(LEVELS["T"])
-LEVEL_PROPOSAL = np.array([[3, 3, 0], [2, 2, 2], [0, 3, 3]]) / 6
+RUNGS = ORACLES["tdw_three_levels"]
+BETAS = 1 / np.array(RUNGS["T"])
+RUNG_PROPOSAL = np.array([[3, 3, 0], [2, 2, 2], [0, 3, 3]]) / 6
 # Each state's proposals: where to, with what chance, and their Hastings ratio.
 CHAIN = [
     (x, y, PROPOSAL[x, y], TARGET[y] * PROPOSAL[y, x] / (TARGET[x] * PROPOSAL[x, y]))
@@ -142,50 +142,50 @@ def test_steps_on_a_skewed_target_are_correctly_weighted(between):
     assert_correctly_weighted(end.log_weight, end.position, [4, *(4 * SKEWED_MEAN)])
 
 
-def check_level_moves(**options):
-    """Two level moves from the exact joint law, whose constants are far from the normalisers."""
+def check_rung_moves(**options):
+    """Two rung moves from the exact joint law, whose constants are far from the normalisers."""
     constants = np.array([0.5, 1.0, 0.0])
     joint = (TARGET ** BETAS[:, None] / np.exp(constants)[:, None]).ravel()
     joint /= joint.sum()
-    levels, states = np.divmod(np.random.default_rng(0).choice(9, 200_000, p=joint), 3)
+    rungs, states = np.divmod(np.random.default_rng(0).choice(9, 200_000, p=joint), 3)
     kernel = TemperedDynamicWeighting(
         THREE_STATE_MOVE, betas=BETAS, log_constants=constants, **options
     )
-    end = run_bare(kernel, three_states, mc.AtLevel(states, levels), 3)[0]
-    cells = np.eye(9)[3 * end.level + end.position]
+    end = run_bare(kernel, three_states, mc.AtLevel(states, rungs), 3)[0]
+    cells = np.eye(9)[3 * end.rung + end.position]
     assert_correctly_weighted(end.log_w, cells, 4 * np.r_[1, joint])
 
 
-def test_level_moves_are_correctly_weighted():
-    check_level_moves()
+def test_rung_moves_are_correctly_weighted():
+    check_rung_moves()
 
 
 @pytest.mark.slow
-def test_level_moves_need_the_ratio_of_their_proposals(monkeypatch):
-    check_level_moves(level_proposal=LEVEL_PROPOSAL)
-    right = tempered.propose_level
-    monkeypatch.setattr(tempered, "propose_level", lambda *args: (right(*args)[0], 0.0))
+def test_rung_moves_need_the_ratio_of_their_proposals(monkeypatch):
+    check_rung_moves(rung_proposal=RUNG_PROPOSAL)
+    right = tempered.propose_rung
+    monkeypatch.setattr(tempered, "propose_rung", lambda *args: (right(*args)[0], 0.0))
     with pytest.raises(AssertionError):
-        check_level_moves(level_proposal=LEVEL_PROPOSAL)
+        check_rung_moves(rung_proposal=RUNG_PROPOSAL)
 
 
-def test_warm_up_learns_the_level_constants_and_a_run_can_go_on():
-    kernel = TemperedDynamicWeighting(mc.RandomWalk(), betas=BETAS, level_proposal=LEVEL_PROPOSAL)
+def test_warm_up_learns_the_rung_constants_and_a_run_can_go_on():
+    kernel = TemperedDynamicWeighting(mc.RandomWalk(), betas=BETAS, rung_proposal=RUNG_PROPOSAL)
     result = quietly(0, bell, 0.0, kernel, draws=50_000)
-    exact = np.log(LEVELS["z"]) - np.log(LEVELS["z"][-1])
+    exact = np.log(RUNGS["z"]) - np.log(RUNGS["z"][-1])
     # The pilot's 4,000 draws are worth about 1,000, of weights that vary by about their mean.
     np.testing.assert_allclose(result.kernel.log_constants, exact, atol=4.5 * 1000**-0.5)
     assert "degenerate_weights" not in causes(result)
-    for level, variance in enumerate(LEVELS["variance"]):
+    for rung, variance in enumerate(RUNGS["variance"]):
         extras = result.info.extras
-        there = np.where(extras["level"] == level, extras["log_weight"], -np.inf)
+        there = np.where(extras["rung"] == rung, extras["log_weight"], -np.inf)
         assert_mean(
             result.replace(log_weights=there), [2, variance], lambda x: jnp.r_[x, (x - 2) ** 2]
         )
     np.testing.assert_array_equal(there, result.log_weights)
 
     state = result.kernel.init(bell, WeightedAtLevel(1.0, 1, 7.0))
-    assert (state.start.level, state.start.log_w, state.log_weight) == (1, 7, -np.inf)
+    assert (state.start.rung, state.start.log_w, state.log_weight) == (1, 7, -np.inf)
 
 
 def test_degenerate_weights_q_type_moves_and_a_binding_cap_are_reported():
@@ -305,9 +305,9 @@ def test_the_published_ladder_at_its_smallest_size(tmp_path):
         (lambda: DynamicWeighting(strata=0), "strata"),
         (lambda: TemperedDynamicWeighting(trim=1), "trim"),
         (lambda: TemperedDynamicWeighting(betas=[1, 0.5]), "in order"),
-        (lambda: TemperedDynamicWeighting(level_proposal=LEVEL_PROPOSAL), "needs betas or rungs"),
-        (lambda: TemperedDynamicWeighting(rungs=3, level_proposal=np.ones((3, 3))), "sum to 1"),
-        (lambda: TemperedDynamicWeighting(rungs=2, level_proposal=[[0, 1], [0, 1]]), "undo"),
+        (lambda: TemperedDynamicWeighting(rung_proposal=RUNG_PROPOSAL), "needs betas or rungs"),
+        (lambda: TemperedDynamicWeighting(rungs=3, rung_proposal=np.ones((3, 3))), "sum to 1"),
+        (lambda: TemperedDynamicWeighting(rungs=2, rung_proposal=[[0, 1], [0, 1]]), "undo"),
         (lambda: mc.sample(0, bell, 0.0, mc.Compose(DynamicWeighting()), warmup=0), "reset"),
         (lambda: mc.anneal(0, bell, 0.0, DynamicWeighting()), "weights of its own"),
         (

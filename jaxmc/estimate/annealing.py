@@ -107,7 +107,7 @@ class Annealing(Kernel):
         if isinstance(state, Layered):
             raise SamplingError(
                 f"anneal cools one state in each chain, and {type(self.kernel).__name__} keeps "
-                "levels, members or weights of its own. Pass the kernel inside it."
+                "rungs, members or weights of its own. Pass the kernel inside it."
             )
         strides = Strides.start(self.kernel, plain, state.position)
         return Cooling(state, state, state.log_density, jnp.int32(0), strides)

@@ -4,7 +4,7 @@ Each function draws on the Matplotlib `Axes` that it is given, or on a new figur
 """
 
 from jaxmc.plot.histograms import bin_masses, density_of_states, visits
-from jaxmc.plot.ladders import ladder, levels, round_trips
+from jaxmc.plot.ladders import ladder, round_trips, rungs
 from jaxmc.plot.states import lattice, tour
 from jaxmc.plot.traces import weights
 
@@ -13,8 +13,8 @@ __all__ = [
     "density_of_states",
     "ladder",
     "lattice",
-    "levels",
     "round_trips",
+    "rungs",
     "tour",
     "visits",
     "weights",

@@ -9,8 +9,8 @@ _ANY_LADDER = "a tempering kernel"
 
 
 def ladder(result: Result, ax: Axes | None = None) -> Axes:
-    """The swap rate between rungs, or each rung's share of one chain's steps. Level is best."""
-    name, heights = first_of(result, result.estimates, ("swap_rates", "level_shares"), _ANY_LADDER)
+    """The swap rate between rungs, or each rung's share of one chain's steps. Even is best."""
+    name, heights = first_of(result, result.estimates, ("swap_rates", "rung_shares"), _ANY_LADDER)
     betas, ax = estimate(result, "betas", _ANY_LADDER), canvas(ax)
     if name == "swap_rates":
         ax.bar(np.arange(len(heights)) + 0.5, heights, 0.9)
@@ -33,10 +33,10 @@ def round_trips(result: Result, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def levels(result: Result, ax: Axes | None = None, chain: int = 0) -> Axes:
+def rungs(result: Result, ax: Axes | None = None, chain: int = 0) -> Axes:
     """The rung of one chain at each draw, where a chain stands on one rung at a time."""
-    rungs = first_of(result, result.info.extras, ("level",), "SimulatedTempering or its like")[1]
-    draw_chains(ax := canvas(ax), rungs[chain][None], drawstyle="steps-post", linewidth=0.7)
+    path = first_of(result, result.info.extras, ("rung",), "SimulatedTempering or its like")[1]
+    draw_chains(ax := canvas(ax), path[chain][None], drawstyle="steps-post", linewidth=0.7)
     ax.set_ylabel("rung, hot to cold")
     ax.yaxis.get_major_locator().set_params(integer=True)
     return ax

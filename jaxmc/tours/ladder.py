@@ -1,4 +1,4 @@
-"""The build-up ladder, whose levels hold tours of more and more cities."""
+"""The build-up ladder, whose rungs hold tours of more and more cities."""
 
 import dataclasses
 from typing import Any, ClassVar, Self
@@ -20,7 +20,7 @@ from jaxmc.core.target import Point, Target, TargetLike
 from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.kernels.tempering.simulated import AtLevel
 from jaxmc.kernels.weighted.base import WeightedKernel
-from jaxmc.kernels.weighted.tempered import neighbour_proposal, propose_level
+from jaxmc.kernels.weighted.tempered import neighbour_proposal, propose_rung
 from jaxmc.tours.insertion import partial_length, resized, restricted
 from jaxmc.tours.model import as_salesman, spacing
 from jaxmc.tours.two_opt import TwoOpt, try_reversals
@@ -29,18 +29,18 @@ _FIRST_SIZE, _BLOCK, _MOST_GAPS = 10, 5, 12
 
 
 class PartialTour(Layered):
-    """A tour of one level's cities, with its weight. Below the top level it is not a draw.
+    """A tour of one rung's cities, with its weight. Below the top rung it is not a draw.
 
     Attributes:
         point: The tour, followed by the other cities in order, and the start's log density.
-        last_top: The tour when it was last at the top level.
+        last_top: The tour when it was last at the top rung.
     """
 
     point: Point
-    level: Array
+    rung: Array
     log_w: Array
     last_top: Array
-    levels: int = static()
+    rungs: int = static()
 
     @property
     def shown(self) -> Point:
@@ -48,26 +48,26 @@ class PartialTour(Layered):
 
     @property
     def log_weight(self) -> Array:
-        return jnp.where(self.level == self.levels - 1, self.log_w, -jnp.inf)
+        return jnp.where(self.rung == self.rungs - 1, self.log_w, -jnp.inf)
 
 
 class BuildUp(WeightedKernel):
     """Weighted moves between tours of more and fewer cities (after Wong and Liang, 1997).
 
     It keeps the tours of a `Salesman` correctly weighted. Cities are added in the order of their
-    numbers, so number them by `build_order`. A step is one R-type move to a neighbouring level, at
+    numbers, so number them by `build_order`. A step is one R-type move to a neighbouring rung, at
     the cost of a pass over the tour for each city that it adds or removes, and one step of
     `TwoOpt`. Shedding cities frees a tour from a poor outline. The way back takes about the
-    square of the number of levels, in steps. Its other settings are those of `WeightedKernel`.
+    square of the number of rungs, in steps. Its other settings are those of `WeightedKernel`.
 
     Attributes:
-        sizes: The number of cities at each level, rising to all. `None` goes up from 10 by 5, or
+        sizes: The number of cities at each rung, rising to all. `None` goes up from 10 by 5, or
             by more if that would take over 12 steps.
-        heating: Each level's temperature as a multiple of the target's, or 1 for all. `None`
-            follows the distance between neighbouring cities, so that no level is frozen.
+        heating: Each rung's temperature as a multiple of the target's, or 1 for all. `None`
+            follows the distance between neighbouring cities, so that no rung is frozen.
         tries: As for `TwoOpt`.
-        log_constants: The guess at each level's log normaliser. `None` is learned in warm-up, less
-            that of the first level.
+        log_constants: The guess at each rung's log normaliser. `None` is learned in warm-up, less
+            that of the first rung.
         is_weighted: Warm-up clears it, to learn from ordinary Metropolis moves.
     """
 
@@ -95,7 +95,7 @@ class BuildUp(WeightedKernel):
         require("sizes", self.sizes, "two or more, rising", lambda x: len(x) > 1 and np.diff(x) > 0)
         if self.heating is not None and self.heating.shape not in ((), np.shape(self.sizes)):
             raise ValueError("heating needs sizes, and one entry for each of them.")
-        wanted = "positive, and 1 at the top level"
+        wanted = "positive, and 1 at the top rung"
         require(
             "heating", self.heating, wanted, lambda x: (x > 0) & (x < np.inf) & (x.flat[-1] == 1)
         )
@@ -117,20 +117,20 @@ class BuildUp(WeightedKernel):
         return self.replace(sizes=sizes, heating=gaps / gaps[-1])
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
-        model, levels = as_salesman(target, self), len(self._sizes(target))
+        model, rungs = as_salesman(target, self), len(self._sizes(target))
         if not isinstance(position, AtLevel):
             return model.conform(position)
-        level = namespace(position.level).asarray(position.level)
-        require("level", level, f"from 0 to {levels - 1}", lambda x: np.isin(x, range(levels)))
-        return AtLevel(model.conform(position.position), level.astype(np.int32))
+        rung = namespace(position.rung).asarray(position.rung)
+        require("rung", rung, f"from 0 to {rungs - 1}", lambda x: np.isin(x, range(rungs)))
+        return AtLevel(model.conform(position.position), rung.astype(np.int32))
 
     def init(self, target: TargetLike, position: PyTree) -> Any:
         model = as_salesman(target, self)
         position, sizes = self.conform(model, position), self._sizes(model)
-        level = jnp.int32(position.level if isinstance(position, AtLevel) else len(sizes) - 1)
+        rung = jnp.int32(position.rung if isinstance(position, AtLevel) else len(sizes) - 1)
         tour = jnp.asarray(plain(position))
-        point = Point(restricted(tour, jnp.array(sizes, jnp.int32)[level]), model(tour))
-        return PartialTour(point, level, jnp.zeros_like(point.log_density), tour, len(sizes))
+        point = Point(restricted(tour, jnp.array(sizes, jnp.int32)[rung]), model(tour))
+        return PartialTour(point, rung, jnp.zeros_like(point.log_density), tour, len(sizes))
 
     def tuner(self) -> Tuner:
         return ConstantsTuner(self) if self.log_constants is None else Tuner(self)
@@ -139,7 +139,7 @@ class BuildUp(WeightedKernel):
         return NoiseShape.total(self._shapes(target, plain(position)), precision(position))
 
     def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
-        model, level = as_salesman(target, self), state.level
+        model, rung = as_salesman(target, self), state.rung
         sizes, heating = (
             jnp.array(self._sizes(model), jnp.int32),
             self.resolved(model, None).heating,
@@ -149,41 +149,41 @@ class BuildUp(WeightedKernel):
         constants = jnp.zeros(len(sizes)) if self.log_constants is None else self.log_constants
         constants = jnp.asarray(constants, state.log_w.dtype)
 
-        other, log_q_ratio = propose_level(own.uniform[0], neighbour_proposal(len(sizes)), level)
-        lower, upper = jnp.minimum(level, other), jnp.maximum(level, other)
+        other, log_q_ratio = propose_rung(own.uniform[0], neighbour_proposal(len(sizes)), rung)
+        lower, upper = jnp.minimum(rung, other), jnp.maximum(rung, other)
         # The smaller tour changes its temperature, and cities come and go at that of the larger.
         tour, work = resized(
             for_cities.uniform,
             model.scaled(factors[upper]),
             state.position,
-            sizes[level],
+            sizes[rung],
             sizes[other],
         )
-        smaller = jnp.where(other > level, state.position, tour)
+        smaller = jnp.where(other > rung, state.position, tour)
         length = partial_length(model.distances, smaller, sizes[lower])
-        work += model.scaled(factors[other] - factors[level]).log_weight(length)
-        log_ratio = work + constants[level] - constants[other] + log_q_ratio
+        work += model.scaled(factors[other] - factors[rung]).log_weight(length)
+        log_ratio = work + constants[rung] - constants[other] + log_q_ratio
         decision = self.decide(own.uniform[1], state.log_w, log_ratio)
         accepted, log_w = select(
             self.is_weighted,
             (decision.accepted, decision.log_weight),
             (own.uniform[1] < METROPOLIS(log_ratio), state.log_w),
         )
-        tour, now = select(accepted, (tour, other), (state.position, level))
+        tour, now = select(accepted, (tour, other), (state.position, rung))
         tour, rate = try_reversals(for_tries, model.scaled(factors[now]), tour, sizes[now])
 
         last_top = jnp.where(now == len(sizes) - 1, tour, state.last_top)
         state = PartialTour(state.point.replace(position=tour), now, log_w, last_top, len(sizes))
-        crossing = lower + (other < level) * (len(sizes) - 1)  # the gaps upwards, then downwards
-        extras = {"level": now, "log_weight": log_w, "is_capped": decision.is_capped}
+        crossing = lower + (other < rung) * (len(sizes) - 1)  # the gaps upwards, then downwards
+        extras = {"rung": now, "log_weight": log_w, "is_capped": decision.is_capped}
         extras |= {"crossing": crossing, "work": work, "last_top": last_top}
         return state, Info(rate, accepted, extras=extras)
 
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
         xp, extras = namespace(info), info.extras
-        top = xp.where(extras["level"] == states.levels - 1, extras["log_weight"], -xp.inf)
-        shares = xp.stack([(extras["level"] == i).mean() for i in range(states.levels)])
-        return self.weight_estimates(top, extras["is_capped"]) | {"level_shares": shares}
+        top = xp.where(extras["rung"] == states.rungs - 1, extras["log_weight"], -xp.inf)
+        shares = xp.stack([(extras["rung"] == i).mean() for i in range(states.rungs)])
+        return self.weight_estimates(top, extras["is_capped"]) | {"rung_shares": shares}
 
     def findings(self, estimates: dict[str, Any]) -> list[Problem]:
         return self.weight_findings(estimates)
@@ -225,9 +225,9 @@ class ConstantsTuner(Tuner):
         return max(2000, 8 * len(self.kernel.sizes) ** 2)
 
     def begin(self, seed: Array, target: Target, states: Any, exact: bool) -> tuple[Self, PyTree]:
-        counts = jnp.zeros((2, states.levels - 1), states.log_w.dtype)
+        counts = jnp.zeros((2, states.rungs - 1), states.log_w.dtype)
         tuner = self.replace(log_means=counts * jnp.nan, counts=counts)._applied()
-        return tuner, AtLevel(states.position, states.level * exact)
+        return tuner, AtLevel(states.position, states.rung * exact)
 
     def entering(self, window: Window) -> Self:
         is_weighted = jnp.asarray(window.stage == int(Stage.SAMPLE))

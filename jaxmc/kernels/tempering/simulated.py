@@ -29,7 +29,7 @@ class AtLevel(Extended):
     """A start on a chosen rung, counted from the hot end. Other starts are on the cold rung."""
 
     position: PyTree
-    level: Any
+    rung: Any
 
     @property
     def stacked(self) -> PyTree:
@@ -46,7 +46,7 @@ class OnLadder(Layered):
     """
 
     inner: Any
-    level: Array
+    rung: Array
     is_odd: Array
     last_end: Array
     crossings: Array
@@ -58,23 +58,23 @@ class OnLadder(Layered):
 
     @property
     def start(self) -> AtLevel:
-        return AtLevel(self.position, self.level)
+        return AtLevel(self.position, self.rung)
 
     @property
     def log_weight(self) -> Any:
-        return jnp.where(self.level == self.rungs - 1, jnp.zeros_like(self.log_density), -jnp.inf)
+        return jnp.where(self.rung == self.rungs - 1, jnp.zeros_like(self.log_density), -jnp.inf)
 
 
 class SimulatedTempering(LadderKernel):
     """One chain that walks up and down the ladder (Marinari and Parisi, 1992).
 
-    It leaves the joint law of state and rung invariant for any level constants. Every step is
+    It leaves the joint law of state and rung invariant for any `log_constants`. Every step is
     recorded, with no weight off the cold rung. A step costs one step of the inner kernel, and one
     draw of the reference if there is one. The chain keeps its direction until a move is refused.
     Its warm-up is a run of `ParallelTempering`, which sets the ladder, kernels and constants. It
     does badly where that does. Its other settings are those of `LadderKernel`.
 
-    `Result.estimates` has "betas", "level_shares", "crossings" and "log_normalizers", and
+    `Result.estimates` has "betas", "rung_shares", "crossings" and "log_normalizers", and
     "log_evidence" if the ladder begins at a known law.
 
     Attributes:
@@ -100,17 +100,17 @@ class SimulatedTempering(LadderKernel):
             raise SamplingError(f"{type(self).__name__} has one state, so it takes no Members.")
         if not isinstance(position, AtLevel):
             return self.conform_one(target, position)
-        level, rungs = namespace(position.level).asarray(position.level), self.num_rungs(position)
-        require("level", level, f"from 0 to {rungs - 1}", lambda x: np.isin(x, range(rungs)))
-        return AtLevel(self.conform_one(target, position.position), level.astype(np.int32))
+        rung, rungs = namespace(position.rung).asarray(position.rung), self.num_rungs(position)
+        require("rung", rung, f"from 0 to {rungs - 1}", lambda x: np.isin(x, range(rungs)))
+        return AtLevel(self.conform_one(target, position.position), rung.astype(np.int32))
 
     def init(self, target: TargetLike, position: PyTree) -> Any:
         target = as_target(target)
         position = self.conform(target, position)
         betas, kernel = self.ladder(target, position), self.resolved(target, position).kernel
-        level = jnp.int32(position.level if isinstance(position, AtLevel) else len(betas) - 1)
-        inner = kernel.init(self.path(target).at(betas[level]), plain(position))
-        return OnLadder(inner, level, jnp.bool_(False), level, jnp.int32(0), len(betas))
+        rung = jnp.int32(position.rung if isinstance(position, AtLevel) else len(betas) - 1)
+        inner = kernel.init(self.path(target).at(betas[rung]), plain(position))
+        return OnLadder(inner, rung, jnp.bool_(False), rung, jnp.int32(0), len(betas))
 
     def pilot(self, target: Target, position: PyTree) -> Pilot:
         names = [field.name for field in dataclasses.fields(LadderKernel)]
@@ -130,41 +130,41 @@ class SimulatedTempering(LadderKernel):
 
     def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
         for_move, for_draw, own = noise.shared_out(self._shapes(target, state.position))
-        betas, path, level = self.ladder(target, state.start), self.path(target), state.level
+        betas, path, rung = self.ladder(target, state.start), self.path(target), state.rung
         if self.rung_kernels is None:
             kernel = self.resolved(target, state.position).kernel
         else:
-            rung = jnp.maximum(level - self.drawn_rungs, 0)
-            kernel = jax.tree.map(lambda x: jnp.asarray(x)[rung], self.rung_kernels)
-        inner, info = self.move_rung(kernel, for_move, target, betas[level], state.inner)
+            row = jnp.maximum(rung - self.drawn_rungs, 0)
+            kernel = jax.tree.map(lambda x: jnp.asarray(x)[row], self.rung_kernels)
+        inner, info = self.move_rung(kernel, for_move, target, betas[rung], state.inner)
         others = info
         if self.drawn_rungs:
             drawn, cost = self.draw_rung(for_draw, target, state.inner)
-            inner, others = select(level == 0, drawn, inner), Info(**totals(info, cost))
-        own_info = jax.tree.map(lambda x: x * (level == state.rungs - 1), Info(**totals(info)))
+            inner, others = select(rung == 0, drawn, inner), Info(**totals(info, cost))
+        own_info = jax.tree.map(lambda x: x * (rung == state.rungs - 1), Info(**totals(info)))
         info = cold_info(own_info.replace(acceptance_rate=info.acceptance_rate), others)
 
         slope, constants = path.slope(inner), self._constants(betas)
-        state = self.change_level(
+        state = self.change_rung(
             own.uniform,
             state.replace(inner=inner),
-            lambda to: (betas[to] - betas[level]) * slope - constants[to] + constants[level],
+            lambda to: (betas[to] - betas[rung]) * slope - constants[to] + constants[rung],
         )
-        at_end = (state.level == 0) | (state.level == state.rungs - 1)
+        at_end = (state.rung == 0) | (state.rung == state.rungs - 1)
         state = state.replace(
-            inner=path.moved(betas[state.level], inner),
-            last_end=jnp.where(at_end, state.level, state.last_end),
-            crossings=state.crossings + (jnp.abs(state.level - state.last_end) == state.rungs - 1),
+            inner=path.moved(betas[state.rung], inner),
+            last_end=jnp.where(at_end, state.rung, state.last_end),
+            crossings=state.crossings + (jnp.abs(state.rung - state.last_end) == state.rungs - 1),
         )
-        extras = {"level": state.level, "slope": slope, "crossings": state.crossings}
+        extras = {"rung": state.rung, "slope": slope, "crossings": state.crossings}
         return state, info.replace(log_density=state.log_density, extras=extras)
 
-    def change_level(self, uniforms: Array, state: Any, log_ratio: Any) -> Any:
-        """Try another rung, with two uniforms. `log_ratio(level)` is that of the joint density."""
-        up = state.level % 2 == state.is_odd
-        other = jnp.clip(jnp.where(up, state.level + 1, state.level - 1), 0, state.rungs - 1)
-        level = jnp.where(uniforms[0] < METROPOLIS(log_ratio(other)), other, state.level)
-        return state.replace(level=level, is_odd=~state.is_odd & (state.rungs > 2))
+    def change_rung(self, uniforms: Array, state: Any, log_ratio: Any) -> Any:
+        """Try another rung, with two uniforms. `log_ratio(rung)` is that of the joint density."""
+        up = state.rung % 2 == state.is_odd
+        other = jnp.clip(jnp.where(up, state.rung + 1, state.rung - 1), 0, state.rungs - 1)
+        rung = jnp.where(uniforms[0] < METROPOLIS(log_ratio(other)), other, state.rung)
+        return state.replace(rung=rung, is_odd=~state.is_odd & (state.rungs > 2))
 
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
         xp, one = namespace(info), jax.tree.map(lambda x: x[0], states)
@@ -177,18 +177,18 @@ class SimulatedTempering(LadderKernel):
         logs = constants + xp.log((chances / chances.sum(-1, keepdims=True)).mean((0, 1)))
         found = {
             "betas": betas,
-            "level_shares": (info.extras["level"][..., None] == xp.arange(len(betas))).mean((0, 1)),
+            "rung_shares": (info.extras["rung"][..., None] == xp.arange(len(betas))).mean((0, 1)),
             "crossings": (crossings[:, -1] - crossings[:, 0]).sum(),
         }
         return found | self.normalizer_estimates(target, one.position, betas, logs - logs[-1])
 
     def findings(self, estimates: dict[str, Any]) -> list[Problem]:
-        shares, crossings = estimates["level_shares"], estimates["crossings"]
+        shares, crossings = estimates["rung_shares"], estimates["crossings"]
         if shares[rare := np.argmin(shares)] * len(shares) < _LEAST_SHARE:
             beta = estimates["betas"][rare]
             message = f"The rung at beta = {beta:.3g} had only {shares[rare]:.2%} of the steps."
             advice = "Let warm-up learn log_constants, use more rungs, or draw more."
-            return [Problem("uneven_levels", message, advice)]
+            return [Problem("uneven_rungs", message, advice)]
         if crossings < _LEAST_CROSSINGS:
             message = (
                 f"The chains crossed the ladder only {crossings} times, so the weights of separate "

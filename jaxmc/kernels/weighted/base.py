@@ -107,7 +107,7 @@ class WeightedKernel(Kernel):
                 "degenerate_weights",
                 "The weights have degenerated: even after truncation, the estimates rest on about "
                 f"{estimates['weight_spread']:.0%} of the run.",
-                "Alternate with an ordinary kernel, use weighted moves only between the levels of "
+                "Alternate with an ordinary kernel, use weighted moves only between the rungs of "
                 "a finer ladder, or draw more.",
             )
         ]

@@ -1,4 +1,4 @@
-"""Simulated tempering whose level moves are weighted."""
+"""Simulated tempering whose rung moves are weighted."""
 
 import dataclasses
 from typing import Any
@@ -32,20 +32,20 @@ class WeightedOnLadder(OnLadder):
     """A state, its rung and its weight. Only on the cold rung does the weight count.
 
     Attributes:
-        next_level: Where the last level move leads. It takes effect in the next step, so that a
+        next_rung: Where the last rung move leads. It takes effect in the next step, so that a
             draw comes after an ordinary move. Its weight then says less about its value, and
             truncating that weight biases less.
         next_log_w: The log weight that goes with it.
     """
 
     log_w: Any
-    next_level: Any
+    next_rung: Any
     next_log_w: Any
     is_capped: Any
 
     @property
     def start(self) -> AtLevel:
-        return WeightedAtLevel(self.position, self.level, self.log_w)
+        return WeightedAtLevel(self.position, self.rung, self.log_w)
 
     @property
     def log_weight(self) -> Any:
@@ -53,49 +53,49 @@ class WeightedOnLadder(OnLadder):
 
 
 class TemperedDynamicWeighting(WeightedKernel, SimulatedTempering):
-    """Simulated tempering with R-type moves between levels (Liang and Wong, 1999).
+    """Simulated tempering with R-type moves between rungs (Liang and Wong, 1999).
 
-    It keeps state and rung correctly weighted for any level constants. A large weight carries the
+    It keeps state and rung correctly weighted for any `log_constants`. A large weight carries the
     chain over gaps in the ladder that Metropolis would rarely cross. A step costs one step of the
     inner kernel, which leaves the weight alone. `Result.mean` truncates the weights, at a small
     bias, so where `SimulatedTempering` crosses its ladder freely, that is the better choice. Its
     other settings, and its warm-up, are those of `SimulatedTempering` and `WeightedKernel`.
 
-    `Result.estimates` has "betas", "level_shares", "crossings", "weight_spread" and
-    "capped_share". `Info.extras` has each step's "level" and its "log_weight" on that level.
+    `Result.estimates` has "betas", "rung_shares", "crossings", "weight_spread" and
+    "capped_share". `Info.extras` has each step's "rung" and its "log_weight" on that rung.
 
     Attributes:
-        level_proposal: `[rung, rung]`, each row the chances of proposing the rungs from one of
+        rung_proposal: `[rung, rung]`, each row the chances of proposing the rungs from one of
             them. `None` proposes either neighbour, and at an end the only one.
     """
 
-    level_proposal: Any = dataclasses.field(default=None, kw_only=True)
+    rung_proposal: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if (given := self.level_proposal) is not None:
-            vars(self).update(level_proposal=namespace(given).asarray(given))
+        if (given := self.rung_proposal) is not None:
+            vars(self).update(rung_proposal=namespace(given).asarray(given))
         super().__post_init__()
 
     def validate(self) -> None:
         super().validate()
-        if (chances := self.level_proposal) is None:
+        if (chances := self.rung_proposal) is None:
             return
         if chances.shape != (self.rungs if self.betas is None else len(self.betas),) * 2:
             raise ValueError(
-                "level_proposal needs betas or rungs, and a row and a column for each rung; got "
+                "rung_proposal needs betas or rungs, and a row and a column for each rung; got "
                 f"shape {chances.shape}."
             )
         wanted = "rows of chances that sum to 1"
-        require("level_proposal", chances, wanted, lambda x: (x >= 0) & (abs(x.sum(1) - 1) < 1e-5))
+        require("rung_proposal", chances, wanted, lambda x: (x >= 0) & (abs(x.sum(1) - 1) < 1e-5))
         wanted = "able to undo each of its moves"
-        require("level_proposal", chances, wanted, lambda x: (x > 0) == (x.T > 0))
+        require("rung_proposal", chances, wanted, lambda x: (x > 0) == (x.T > 0))
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
         start = super().conform(target, position)
         if not isinstance(position, WeightedAtLevel):
             return start
         log_w = namespace(position.log_w).asarray(position.log_w, precision(start.position))
-        return WeightedAtLevel(start.position, start.level, log_w)
+        return WeightedAtLevel(start.position, start.rung, log_w)
 
     def init(self, target: TargetLike, position: PyTree) -> Any:
         state = super().init(target, position)
@@ -103,7 +103,7 @@ class TemperedDynamicWeighting(WeightedKernel, SimulatedTempering):
         return WeightedOnLadder(
             **vars(state),
             log_w=log_w,
-            next_level=state.level,
+            next_rung=state.rung,
             next_log_w=log_w,
             is_capped=jnp.bool_(False),
         )
@@ -120,31 +120,31 @@ class TemperedDynamicWeighting(WeightedKernel, SimulatedTempering):
         return rehearsal._replace(conclude=conclude)
 
     def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
-        state = state.replace(level=state.next_level, log_w=state.next_log_w)
+        state = state.replace(rung=state.next_rung, log_w=state.next_log_w)
         state, info = super().move(noise, target, state)
-        extras = {name: info.extras[name] for name in ("level", "crossings")}
+        extras = {name: info.extras[name] for name in ("rung", "crossings")}
         extras |= {"log_weight": state.log_w, "is_capped": state.is_capped}
         return state, info.replace(extras=extras)
 
-    def change_level(self, uniforms: Array, state: Any, log_ratio: Any) -> Any:
-        chances = self.level_proposal
+    def change_rung(self, uniforms: Array, state: Any, log_ratio: Any) -> Any:
+        chances = self.rung_proposal
         chances = neighbour_proposal(state.rungs) if chances is None else chances
-        other, log_q_ratio = propose_level(uniforms[1], chances, state.level)
+        other, log_q_ratio = propose_rung(uniforms[1], chances, state.rung)
         decision = self.decide(uniforms[0], state.log_w, log_ratio(other) + log_q_ratio)
         return state.replace(
-            next_level=jnp.where(decision.accepted, other, state.level),
+            next_rung=jnp.where(decision.accepted, other, state.rung),
             next_log_w=decision.log_weight,
             is_capped=decision.is_capped,
         )
 
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
         xp, extras = namespace(info), info.extras
-        levels, crossings = extras["level"], extras["crossings"]
+        rungs, crossings = extras["rung"], extras["crossings"]
         one = jax.tree.map(lambda x: x[0], states)
-        cold = xp.where(levels == states.rungs - 1, extras["log_weight"], -xp.inf)
+        cold = xp.where(rungs == states.rungs - 1, extras["log_weight"], -xp.inf)
         return self.weight_estimates(cold, extras["is_capped"]) | {
             "betas": xp.asarray(self.ladder(target, one.start)),
-            "level_shares": xp.stack([(levels == i).mean() for i in range(states.rungs)]),
+            "rung_shares": xp.stack([(rungs == i).mean() for i in range(states.rungs)]),
             "crossings": (crossings[:, -1] - crossings[:, 0]).sum(),
         }
 
@@ -166,15 +166,15 @@ def _coarsened(kernel: Any, barrier: float) -> Kernel:
     )
 
 
-def neighbour_proposal(levels: int) -> np.ndarray:
-    """The chances of a move to an adjacent level, which from either end is inwards."""
-    moves = np.eye(levels, k=1) + np.eye(levels, k=-1) if levels > 1 else np.ones((1, 1))
+def neighbour_proposal(rungs: int) -> np.ndarray:
+    """The chances of a move to an adjacent rung, which from either end is inwards."""
+    moves = np.eye(rungs, k=1) + np.eye(rungs, k=-1) if rungs > 1 else np.ones((1, 1))
     return moves / moves.sum(1, keepdims=True)
 
 
-def propose_level(uniform: Array, chances: AnyArray, level: Array) -> tuple[Array, Array]:
-    """A level from one row of the chances, and `log q(back) - log q(forth)`."""
-    edges = jnp.asarray(namespace(chances).cumsum(chances, 1), uniform.dtype)[level]
+def propose_rung(uniform: Array, chances: AnyArray, rung: Array) -> tuple[Array, Array]:
+    """A rung from one row of the chances, and `log q(back) - log q(forth)`."""
+    edges = jnp.asarray(namespace(chances).cumsum(chances, 1), uniform.dtype)[rung]
     other = jnp.sum(uniform * edges[-1] >= edges[:-1], dtype=jnp.int32)
     chances = jnp.asarray(chances, uniform.dtype)
-    return other, jnp.log(chances[other, level] / chances[level, other])
+    return other, jnp.log(chances[other, rung] / chances[rung, other])
