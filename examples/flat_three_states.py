@@ -52,7 +52,7 @@ def main(draws=5000, path=None):
     kernel = mc.WangLandau(moves, edges=[1], by=label, frequencies=[0.8, 0.2])
     result = mc.sample(0, logdensity, 0, kernel, draws=draws)
 
-    theta = np.mean(result.state.learning.theta, 0)
+    theta = np.mean(result.state.learning.log_constants, 0)
     visited = np.bincount(result.draws.ravel()) / result.draws.size
     weighted = result.mean(lambda state: state == jnp.arange(3))
     print(f"theta[0] - theta[1]  {theta[0] - theta[1]:.4f}   exact {np.log(2.25):.4f}")

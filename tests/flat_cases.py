@@ -40,7 +40,7 @@ def cumulative(theta, rho):
     return np.log([sum(rho ** (k - j) * np.exp(theta[j]) for j in range(k + 1)) for k in range(4)])
 
 
-BY_FIRST = {"edges": EDGES, "by": first, "theta": THETA, **FROZEN}
+BY_FIRST = {"edges": EDGES, "by": first, "log_constants": THETA, **FROZEN}
 SPINS = mc.lattice.Ising((2, 4), 0.2, 0.8)
 BOND_EDGES = np.array([-4, 0, 8])
 
@@ -57,7 +57,7 @@ CASES = {
         skewed_members(cumulative(THETA, 0.3)),
     ),
     "WangLandau on spins in a field": (
-        mc.WangLandau(edges=BOND_EDGES, by=SPINS.bond_sum, theta=THETA, **FROZEN),
+        mc.WangLandau(edges=BOND_EDGES, by=SPINS.bond_sum, log_constants=THETA, **FROZEN),
         SPINS,
         lattice_members(SPINS, bond_sums(SPINS), BOND_EDGES, THETA),
     ),

@@ -131,7 +131,7 @@ FROZEN_CASES = {
 @pytest.mark.parametrize("name", FROZEN_CASES)
 def test_a_frozen_bias_is_left_invariant(name):
     model, by, value, edges = FROZEN_CASES[name]
-    kernel = mc.SAMC(edges=edges, by=by, theta=THETA, **FROZEN).resolved(
+    kernel = mc.SAMC(edges=edges, by=by, log_constants=THETA, **FROZEN).resolved(
         model, np.ones(model.shape)
     )
     assert (type(kernel.kernel) is BiasedSweep) == (name != "density calls")
@@ -183,7 +183,7 @@ def test_the_error_of_halving_saturates_and_that_of_one_over_t_does_not():
             record=SMALL.bond_sum,
         )
         assert "weights_not_converged" not in causes(result)
-        found = special.log_softmax(np.asarray(result.state.learning.theta)[:, full], 1)
+        found = special.log_softmax(np.asarray(result.state.learning.log_constants)[:, full], 1)
         errors[schedule] = np.abs(found - np.log(small_masses()[full])).max(1).mean()
     assert errors["1/t"] < 0.03 and errors["halving"] > 4 * errors["1/t"]
 

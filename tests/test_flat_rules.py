@@ -24,11 +24,11 @@ def followed(kernel, bins):
 
     def step(learning, bin):
         learning = kernel.learned(learning, jax.nn.one_hot(bin, kernel.bins))
-        learning = learning.replace(bias=kernel.bias(learning.theta))
+        learning = learning.replace(bias=kernel.bias(learning.log_constants))
         return learning, learning
 
     first = Learning.first(jnp.zeros(kernel.bins), kernel.first_stage(1), 1)
-    first = first.replace(bias=kernel.bias(first.theta))
+    first = first.replace(bias=kernel.bias(first.log_constants))
     return jax.device_get(jax.jit(lambda: jax.lax.scan(step, first, bins)[1])())
 
 
@@ -41,8 +41,8 @@ def test_samc_follows_its_formula():
     history = followed(mc.SAMC(edges=EDGES, frequencies=FREQUENCIES, t0=20, xi=0.8), bins)
     gains = 20 / np.maximum(20, t**0.8)
     theta = np.cumsum(gains[:, None] * (np.eye(4)[bins] - FREQUENCIES), 0)
-    assert_allclose(centred(history.theta), centred(theta), atol=2e-4)
-    assert np.abs(history.theta[-1, :3].mean()) < 2  # no drift, although a bin is empty
+    assert_allclose(centred(history.log_constants), centred(theta), atol=2e-4)
+    assert np.abs(history.log_constants[-1, :3].mean()) < 2  # no drift, although a bin is empty
 
 
 @pytest.mark.parametrize("rho", [0.0, 0.7])
@@ -59,10 +59,10 @@ def test_multicanonical_changes_its_weights_only_between_stages():
     bins = np.random.default_rng(2).choice(3, 130, p=[0.7, 0.2, 0.1])
     history = followed(mc.Multicanonical(edges=EDGES, stage_length=20, growth=2), bins)
     # The first stage finds bins, so the second is no longer.
-    assert_array_equal(np.flatnonzero(np.diff(history.theta[:, 0])) + 2, [20, 40, 80])
+    assert_array_equal(np.flatnonzero(np.diff(history.log_constants[:, 0])) + 2, [20, 40, 80])
     stages = np.split(bins, [20, 40, 80])[:3]
     theta = sum(np.log(np.bincount(stage, minlength=4) + 1) for stage in stages)
-    assert_allclose(centred(history.theta[-1]), centred(theta), atol=1e-5)
+    assert_allclose(centred(history.log_constants[-1]), centred(theta), atol=1e-5)
 
 
 def test_the_gain_halves_until_it_meets_one_over_t_and_restarts_at_a_new_bin():
@@ -142,8 +142,8 @@ def test_findings(change, words):
         ({"edges": ["low"]}, "edges"),
         ({"by": 3}, "by must be a function"),
         ({"walkers": 0}, "walkers"),
-        ({"theta": [0, 0, 0]}, "each of the 4 bins"),
-        ({"theta": [0, 0, 0, np.inf]}, "theta must be finite"),
+        ({"log_constants": [0, 0, 0]}, "each of the 4 bins"),
+        ({"log_constants": [0, 0, 0, np.inf]}, "log_constants must be finite"),
         ({"kernel": mc.RandomWalk}, "takes a kernel"),
         ({"kernel": mc.Gibbs({0: mc.Conditional(print)})}, "Conditional"),
         ({"kernel": mc.SAMC(edges=[0])}, "one position"),

@@ -56,7 +56,7 @@ def test_the_three_state_example(capsys):
     assert_mean(
         result.replace(log_weights=None), exact["biased_state_freq"], lambda x: x == jnp.arange(3)
     )
-    theta = np.mean(result.state.learning.theta, 0)
+    theta = np.mean(result.state.learning.log_constants, 0)
     # The state's own error, as that of `theta[0] - theta[1]` at these frequencies.
     error = result.mcse(lambda state: state == 2) / (0.1 * 0.9)
     assert abs(theta[0] - theta[1] - exact["theta1_minus_theta2"]) < LIMIT * error
@@ -72,7 +72,7 @@ def empty_bin_and_chosen_frequencies():
 def test_an_empty_bin_shares_out_its_frequency():
     result = empty_bin_and_chosen_frequencies()
     assert_allclose(result.estimates["wanted_frequencies"], [0.8, 0, 0.2], rtol=1e-6)
-    theta = np.asarray(result.state.learning.theta)
+    theta = np.asarray(result.state.learning.log_constants)
     assert_independent_mean(
         theta[:, 0] - theta[:, 2], ORACLES["three_state"]["theta1_minus_theta2"]
     )
@@ -137,8 +137,12 @@ def test_a_nan_bin_value_during_the_run_is_an_error():
 @pytest.mark.parametrize(
     ("owner", "name", "wrong"),
     [
-        (stochastic.Additive, "log_mass", lambda self, x: x.theta),
-        (stochastic.Additive, "log_mass", lambda self, x: x.theta + jnp.log(self.frequencies)),
+        (stochastic.Additive, "log_mass", lambda self, x: x.log_constants),
+        (
+            stochastic.Additive,
+            "log_mass",
+            lambda self, x: x.log_constants + jnp.log(self.frequencies),
+        ),
         (stochastic.SAMC, "gain", lambda self, x: 0.0 * x.stage + 1),
         (Biased, "combine", lambda self, x: -x.log_density - self.bias_of(x.bin)),
     ],
@@ -254,10 +258,10 @@ def test_jit_and_vmap_over_data():
 def test_a_run_goes_on_from_its_weights_and_walkers():
     edges, kernel = np.array([-2.0, -1, 0, 1, 2]), mc.RandomWalk(1.5)
     theta = np.log(skewed_masses(edges))
-    kernel = mc.Multicanonical(kernel, edges=edges, by=first, theta=theta, frozen=True)
+    kernel = mc.Multicanonical(kernel, edges=edges, by=first, log_constants=theta, frozen=True)
     result = mc.sample(6, skewed, mc.Members(skewed_draws(5)), kernel, chains=16, thin=5)
     assert result.draws.shape == (80, 1000, 2)
-    assert_allclose(result.state.learning.theta, np.tile(theta, (16, 1)), rtol=1e-6)
+    assert_allclose(result.state.learning.log_constants, np.tile(theta, (16, 1)), rtol=1e-6)
     assert_masses(result, special.softmax(theta))
     assert_skewed(result)
 

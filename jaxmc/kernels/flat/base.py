@@ -53,7 +53,7 @@ class Walkers(Ensemble):
 
 
 class FlatHistogram(Kernel):
-    """Walkers on the target times `exp(-theta[bin])`, who learn `theta` from their own visits.
+    """Walkers on the target times `exp(-log_constants[bin])`, who learn those from their visits.
 
     Every draw has a weight that undoes the bias, and `estimates["log_bin_mass"]` is the target's
     mass in each bin. A step costs one step of `kernel` for each walker, and a pass over the bins.
@@ -62,9 +62,10 @@ class FlatHistogram(Kernel):
         kernel: What moves a walker. `None` is `RandomWalk()`, or a lattice model's own updates.
         edges: `n` increasing numbers, which make `n + 1` bins `(low, high]`. Bins may be empty.
         by: The function of the position to bin by. `None` is the energy, `-logdensity`.
-        walkers: How many share one set of weights. `None` is 4 to 32 by the dimension, or 64 spins.
-        theta: The weights to start from, one for each bin. `None` is zeros.
-        frozen: Whether `theta` stays as given, which makes an ordinary Markov chain.
+        walkers: How many share one set of weights. `None` is 4 to 64, by the dimension.
+        log_constants: The weights to start from, one for each bin. A bin is visited in proportion
+            to its mass over `exp` of its weight. `None` is zeros.
+        frozen: Whether the weights stay as given, which makes an ordinary Markov chain.
     """
 
     kernel: Any = None
@@ -72,11 +73,11 @@ class FlatHistogram(Kernel):
     edges: Any
     by: Any = None
     walkers: int | None = static(default=None, kw_only=True)
-    theta: Any = None
+    log_constants: Any = None
     frozen: bool = static(default=False, kw_only=True)
 
     takes_extended: ClassVar[bool] = True
-    _arrays: ClassVar[tuple[str, ...]] = ("edges", "theta", "frequencies")
+    _arrays: ClassVar[tuple[str, ...]] = ("edges", "log_constants", "frequencies")
 
     def __post_init__(self) -> None:
         for name in self._arrays:
@@ -103,7 +104,7 @@ class FlatHistogram(Kernel):
             raise ValueError(f"by must be a function of the position; got {self.by!r}.")
         if self.walkers is not None:
             count("walkers", self.walkers, 1, _MAX_WALKERS)
-        self._require_one_for_each_bin("theta", "finite", np.isfinite)
+        self._require_one_for_each_bin("log_constants", "finite", np.isfinite)
 
     def learned(self, learning: Learning, visits: Array) -> Learning:
         """The weights after a step that made these visits."""
@@ -125,9 +126,9 @@ class FlatHistogram(Kernel):
         """`Learning.stage` at the start."""
         return 1.0
 
-    def bias(self, theta: Array) -> Array:
+    def bias(self, log_constants: Array) -> Array:
         """What is subtracted from the log density in each bin."""
-        return theta
+        return log_constants
 
     @property
     def bins(self) -> int:
@@ -165,10 +166,15 @@ class FlatHistogram(Kernel):
         target = as_target(target)
         position, kernel = self.conform(target, position), self._inner(target, position)
         crowd, walkers = self._crowd(target, position), self._walkers(target, position)
-        theta = np.zeros(self.bins) if self.theta is None else self.theta
-        theta, per_step = jnp.asarray(theta, precision(position)), walkers * crowd.visits_each
-        learning = Learning.first(theta, self.first_stage(per_step), per_step, crowd.visits_each)
-        biased = self._biased(target, self.bias(theta))
+        log_constants = np.zeros(self.bins) if self.log_constants is None else self.log_constants
+        log_constants, per_step = (
+            jnp.asarray(log_constants, precision(position)),
+            walkers * crowd.visits_each,
+        )
+        learning = Learning.first(
+            log_constants, self.first_stage(per_step), per_step, crowd.visits_each
+        )
+        biased = self._biased(target, self.bias(log_constants))
         members = jax.vmap(lambda x: kernel.init(biased, x))(copies(position, walkers))
         notes, log_weights = crowd.first_notes(biased, members), biased.bias_of(members.terms.bin)
         return Walkers(members, learning.replace(bias=biased.bias), notes, log_weights)
@@ -193,7 +199,7 @@ class FlatHistogram(Kernel):
             # Weights from different steps and chains compare only if each bias is normalised.
             mass = jnp.where(learning.seen, self.log_mass(learning), -jnp.inf)
             log_weights += log_total(mass - before.bias) - log_total(mass)
-            learning = learning.replace(bias=self.bias(learning.theta))
+            learning = learning.replace(bias=self.bias(learning.log_constants))
         faults = jnp.where(histogram[-1] > 0, jnp.int32(Fault.NAN_BIN), 0)
         info = info.replace(
             log_density=members.terms.log_density[-1],

@@ -35,7 +35,7 @@ class Learning(Struct):
     """The weights of one chain, with the histogram that drives them.
 
     Attributes:
-        weights: `theta`, one number for each bin.
+        weights: `log_constants`, one number for each bin.
         bias: What the next step subtracts from the log density in each bin.
         seen: Which bins have ever been visited.
         visits: The histogram of this stage.
@@ -78,7 +78,7 @@ class Learning(Struct):
         )
 
     @property
-    def theta(self) -> AnyArray:
+    def log_constants(self) -> AnyArray:
         return self.weights.value
 
     @property

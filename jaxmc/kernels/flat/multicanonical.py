@@ -19,8 +19,9 @@ class Multicanonical(FlatHistogram):
     """Multicanonical sampling (Berg and Neuhaus, 1992).
 
     Within a stage the weights are frozen, and the walkers leave the biased target invariant. After
-    it, `theta += log(visits + 1)`. A stage extends the range by only about the log of its length,
-    so over hundreds of nats prefer `WangLandau`. `FlatHistogram` has the cost and other settings.
+    it, `log_constants += log(visits + 1)`. A stage extends the range by only about the log of its
+    length, so over hundreds of nats prefer `WangLandau`. `FlatHistogram` has the cost and other
+    settings.
 
     Attributes:
         stage_length: The steps of the first stage. `None` gives each bin 64 visits.
@@ -58,13 +59,13 @@ class Multicanonical(FlatHistogram):
         return learning.next_stage(is_due, (learning.stage * growth).astype(rise.dtype))
 
     def wanted(self, learning: Learning) -> AnyArray:
-        seen = learning.seen.astype(learning.theta.dtype)
+        seen = learning.seen.astype(learning.log_constants.dtype)
         return seen / namespace(seen).maximum(seen.sum(-1, keepdims=True), 1)
 
     def log_mass(self, learning: Learning) -> AnyArray:
         # The weights already stand for the last stage, which would have been flat under them.
         last = learning.last_visits.sum(-1, keepdims=True) * self.wanted(learning)
-        return learning.theta + namespace(learning).log(learning.visits.value + last)
+        return learning.log_constants + namespace(learning).log(learning.visits.value + last)
 
     def is_settled(self, learning: Learning) -> AnyArray:
         ratios = visit_ratios(learning.last_visits, self.wanted(learning))

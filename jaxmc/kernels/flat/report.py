@@ -21,7 +21,7 @@ def pooled(log_mass: AnyArray, learning: Learning, wanted: AnyArray) -> dict[str
 
     A chain counts by its steps since it last found a bin, and for the bins that it has found.
     """
-    xp, dtype = namespace(log_mass, learning), learning.theta.dtype
+    xp, dtype = namespace(log_mass, learning), learning.log_constants.dtype
     found, chains = log_mass > -xp.inf, len(log_mass)
     own = xp.where(found, log_mass - log_total(log_mass), 0)
     shares = found * (learning.visits_since(learning.restarted) + 1)[:, None]

@@ -89,7 +89,7 @@ class Stochastic(FlatHistogram):
 
 
 class Additive(Stochastic):
-    """`theta += gain * (visits - frequencies)`, for each walker.
+    """`log_constants += gain * (visits - frequencies)`, for each walker.
 
     Attributes:
         frequencies: How often each bin is to be visited. They sum to one, and those of empty bins
@@ -111,7 +111,7 @@ class Additive(Stochastic):
         return self._raised(learning) * learning.live
 
     def log_mass(self, learning: Learning) -> AnyArray:
-        return learning.theta + namespace(learning).log(self._raised(learning))
+        return learning.log_constants + namespace(learning).log(self._raised(learning))
 
     def change(self, learning: Learning, visits: Array, gain: Array) -> Array:
         # With the raised frequencies, the mean weight of the live bins stays where it is.
@@ -121,7 +121,7 @@ class Additive(Stochastic):
         """The frequencies, each with its share of those of the empty bins."""
         xp, live = namespace(learning), learning.live
         given = 1 / self.bins if self.frequencies is None else self.frequencies
-        given = xp.asarray(given, learning.theta.dtype)
+        given = xp.asarray(given, learning.log_constants.dtype)
         spare = xp.where(live, 0, given).sum(-1, keepdims=True)
         raised = given + spare / xp.maximum(live.sum(-1, keepdims=True), 1).astype(given.dtype)
         return xp.broadcast_to(raised, live.shape)
@@ -236,14 +236,16 @@ class GeneralizedWangLandau(Stochastic):
             lambda x: _within(-1, np.inf)(x) and x >= 0,
         )
 
-    def bias(self, theta: Array) -> Array:
+    def bias(self, log_constants: Array) -> Array:
         def join(low: tuple[Array, Array], high: tuple[Array, Array]) -> tuple[Array, Array]:
             return jnp.logaddexp(low[0] + high[1], high[0]), low[1] + high[1]
 
-        return lax.associative_scan(join, (theta, jnp.log(jnp.full_like(theta, self.rho))))[0]
+        return lax.associative_scan(
+            join, (log_constants, jnp.log(jnp.full_like(log_constants, self.rho)))
+        )[0]
 
     def log_mass(self, learning: Learning) -> AnyArray:
-        return learning.theta
+        return learning.log_constants
 
     def wanted(self, learning: Learning) -> AnyArray:
         return self._shares(learning) / self.span(learning)[..., None]
@@ -252,12 +254,16 @@ class GeneralizedWangLandau(Stochastic):
         return self._shares(learning).sum(-1)
 
     def change(self, learning: Learning, visits: Array, gain: Array) -> Array:
-        rise = jax.nn.softplus(jnp.log(jnp.expm1(gain) * visits) + learning.bias - learning.theta)
+        rise = jax.nn.softplus(
+            jnp.log(jnp.expm1(gain) * visits) + learning.bias - learning.log_constants
+        )
         return rise - jnp.sum(rise * self.wanted(learning))
 
     def _shares(self, learning: Learning) -> AnyArray:
         xp = namespace(learning)
-        return xp.where(learning.live, xp.exp(xp.minimum(learning.theta - learning.bias, 0)), 0)
+        return xp.where(
+            learning.live, xp.exp(xp.minimum(learning.log_constants - learning.bias, 0)), 0
+        )
 
     def _upsets(self, learning: Learning, is_new: Array) -> Array:
         return (is_new & (self._shares(learning) > 0.5)).any()
