@@ -42,10 +42,10 @@ def assert_fit(fit, estimate, error):
 
 @slow
 def test_one_round_at_a_fixed_reference_finds_the_data_mean():
-    fit = mc.maximum_likelihood(0, Normal, DATA, 0.0, stacked=True, min_ess=0.1, draws=8192)
+    fit = mc.maximum_likelihood(0, Normal, DATA, 0.0, stacked=True, ess_share=0.1, draws=8192)
     assert_fit(fit, [DATA.mean()], [0.1])
     assert fit.rounds == 1
-    assert np.isclose(fit.weight_share, np.exp(-(DATA.mean() ** 2)), rtol=0.2)
+    assert np.isclose(fit.ess_share, np.exp(-(DATA.mean() ** 2)), rtol=0.2)
 
 
 @slow
@@ -59,7 +59,9 @@ def test_the_monte_carlo_error_is_that_of_repeated_fits_by_a_markov_chain():
                 return mc.Target(lambda x, mean: Normal(mean)(x), (mean,))
 
             kernel = mc.Conditional(draw)
-            return mc.maximum_likelihood(key, model, DATA, 0.0, kernel, stacked=True, min_ess=0.05)
+            return mc.maximum_likelihood(
+                key, model, DATA, 0.0, kernel, stacked=True, ess_share=0.05
+            )
 
         return jax.jit(jax.vmap(fit))(jnp.arange(200))
 
@@ -204,7 +206,7 @@ def test_only_the_sufficient_statistics_are_kept():
         ({"stacked": False}, "must return a scalar"),
         ({"start": -1.0, "constraints": POSITIVE}, "violates its constraint"),
         ({"start": np.zeros(600)}, "the limit is 512"),
-        ({"min_ess": 1}, "min_ess must"),
+        ({"ess_share": 1}, "ess_share must"),
         ({"kernel": "NUTS"}, "kernel must"),
     ],
 )

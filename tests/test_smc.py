@@ -70,7 +70,7 @@ def test_a_stage_keeps_the_effective_size_at_any_scale():
     ("options", "words"),
     [
         ({"particles": 2}, "particles must be"),
-        ({"ess": 1.0}, "ess must be"),
+        ({"ess_share": 1.0}, "ess_share must be"),
         ({"kernel": mc.MetropolisHastings(lambda key, x: x)}, "Pass reference="),
         ({"kernel": mc.Conditional(lambda key, x: x)}, "Conditional would"),
         ({"particles": 2**30, "chains": 64}, "GiB"),

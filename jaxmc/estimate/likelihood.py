@@ -62,7 +62,7 @@ class Fit(Struct):
         standard_error: Their statistical error, from the observed information.
         mcse: Their Monte Carlo error, which more draws would reduce.
         covariance: The statistical covariance of the flattened parameters.
-        weight_share: The share of the last draws that their weights at the estimate are worth.
+        ess_share: The share of the last draws that their weights at the estimate are worth.
         rounds: The number of reference points.
         valid: False if no maximum was found. The floats are then NaN.
     """
@@ -71,7 +71,7 @@ class Fit(Struct):
     standard_error: PyTree
     mcse: PyTree
     covariance: Any
-    weight_share: Any
+    ess_share: Any
     rounds: Any
     valid: Any
 
@@ -134,7 +134,7 @@ def maximum_likelihood(
     draws: int | None = None,
     thin: int = 1,
     rounds: int = 50,
-    min_ess: float = 0.8,
+    ess_share: float = 0.8,
 ) -> Fit:
     """Maximise a likelihood whose normaliser is unknown (Geyer and Thompson, 1992).
 
@@ -153,7 +153,7 @@ def maximum_likelihood(
         chains, draws, thin: The size of each round, as for `sample`. `None` is 2,048 draws, or 16
             for each observation up to 131,072, which keeps the Monte Carlo error the smaller one.
         rounds: The most reference points.
-        min_ess: The search ends when the weights at the maximum are worth this share of the draws.
+        ess_share: The search ends when the weights at the maximum are worth this share of draws.
 
     Raises:
         SamplingError: The estimate does not exist, or was not found.
@@ -163,7 +163,7 @@ def maximum_likelihood(
     """
     chains, thin = checks.count("chains", chains), checks.count("thin", thin)
     rounds = checks.count("rounds", rounds)
-    checks.require("min_ess", min_ess, "in (0, 1)", lambda x: x.ndim == 0 and 0 < x < 1)
+    checks.require("ess_share", ess_share, "in (0, 1)", lambda x: x.ndim == 0 and 0 < x < 1)
     if not isinstance(kernel, Kernel | None):
         raise ValueError(f"kernel must be a Kernel, which moves the data; got {kernel!r}.")
     fitting = Fitting.of(model, data, start, args, constraints, stacked)
@@ -173,7 +173,7 @@ def maximum_likelihood(
     zero = fitting.refusal("maximum_likelihood")
 
     def fit(key: Array) -> tuple[Any, ...]:
-        return _fit(key, fitting, simulator, rounds, min_ess, zero)
+        return _fit(key, fitting, simulator, rounds, ess_share, zero)
 
     return _checked(models.on_host(run(fit, as_key(key))), chains)
 
@@ -184,7 +184,7 @@ def _default_kernel(model: Any, x: PyTree) -> Kernel | None:
 
 
 def _fit(
-    key: Array, fitting: Fitting, simulator: _Simulator, rounds: int, min_ess: float, zero: Any
+    key: Array, fitting: Fitting, simulator: _Simulator, rounds: int, ess_share: float, zero: Any
 ) -> tuple[Any, ...]:
     start, total = fitting.space.unconstrain(fitting.start), simulator.chains * simulator.draws
     data = simulator.conformed(fitting.model_at(start), fitting.data)
@@ -202,7 +202,7 @@ def _fit(
         simulated, is_valid = simulator(own, fitting.model_at(reference), data, statistics)
         return MonteCarloLikelihood(combine, observed, simulated, reference), is_valid
 
-    end = search(draw, start, total, rounds, min_ess)
+    end = search(draw, start, total, rounds, ess_share)
     jacobian = jax.jacfwd(lambda x: ravel_pytree(fitting.position(x))[0])(end.reference)
     covariance = jacobian @ end.covariance @ jacobian.T / fitting.observations
     estimate = jax.tree.map(lambda x: x + zero, fitting.position(end.reference))

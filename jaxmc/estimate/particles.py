@@ -9,7 +9,7 @@ from jaxmc.core.arrays import Array
 _LOG_SMALLEST_STEP, _BISECTIONS = -60.0, 14
 
 
-def next_beta(beta: Array, slopes: Array, ess: Array) -> Array:
+def next_beta(beta: Array, slopes: Array, ess_share: Array) -> Array:
     """The highest inverse temperature, up to 1, at which the weights are worth this share.
 
     Particles outside the target's support are lost by any step at all, so they do not count.
@@ -18,7 +18,7 @@ def next_beta(beta: Array, slopes: Array, ess: Array) -> Array:
 
     def is_affordable(log_share: Array) -> Array:
         weights = jnp.exp((1 - beta) * jnp.exp(log_share) * gaps)
-        return (ess * alive * jnp.sum((weights / weights.sum()) ** 2) <= 1) | (alive == 0)
+        return (ess_share * alive * jnp.sum((weights / weights.sum()) ** 2) <= 1) | (alive == 0)
 
     def bisect(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2

@@ -95,7 +95,7 @@ def search(
     start: Array,
     draws: int,
     most_rounds: int,
-    min_ess: float,
+    ess_share: float,
 ) -> Search:
     """Move the reference point until the maximum lies where the weights are still even.
 
@@ -108,18 +108,20 @@ def search(
     )
     return lax.while_loop(
         lambda now: (now.status == int(Status.SEARCHING)) & (now.rounds < most_rounds),
-        lambda now: _next(now, *draw(now.rounds, now.reference), min_ess),
+        lambda now: _next(now, *draw(now.rounds, now.reference), ess_share),
         first,
     )
 
 
-def _next(now: Search, likelihood: MonteCarloLikelihood, is_valid: Array, min_ess: float) -> Search:
+def _next(
+    now: Search, likelihood: MonteCarloLikelihood, is_valid: Array, ess_share: float
+) -> Search:
     here, move = now.reference, now.reference - now.last
     peak = maximise(likelihood.value, here, _NEWTON_STEPS)
     observed, (local, at_peak) = jax.vmap(likelihood.scores)(jnp.stack([here, peak.at]))
     weights, shortfalls = likelihood.weights(peak.at), observed[1] - at_peak
     share = 1 / (weights**2).mean()
-    is_trusted = peak.is_maximum & (share > min(_LEAST_TRUSTED, min_ess))
+    is_trusted = peak.is_maximum & (share > min(_LEAST_TRUSTED, ess_share))
     is_trusted &= _surround_zero(shortfalls, weights)
 
     gradient, centred = observed[0] - local.mean(0), local - local.mean(0)
@@ -130,7 +132,7 @@ def _next(now: Search, likelihood: MonteCarloLikelihood, is_valid: Array, min_es
     status = jnp.where(is_flat, int(Status.FLAT), int(Status.SEARCHING))
     onward = Search(
         rounds=now.rounds + 1,
-        status=jnp.where(is_trusted & (share >= min_ess), int(Status.FOUND), status),
+        status=jnp.where(is_trusted & (share >= ess_share), int(Status.FOUND), status),
         reference=here + step,
         last=here,
         slope=gradient @ step,

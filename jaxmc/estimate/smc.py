@@ -36,7 +36,7 @@ class SMCResult(Result):
         if not (error := estimates["log_evidence_mcse"]) > _DOUBTFUL_ERROR:
             return []
         message = f"The independent runs disagree: the error of log_evidence is {error:.2g}."
-        return [Problem("evidence", message, "Use more particles or steps, or a higher ess.")]
+        return [Problem("evidence", message, "Use more particles or steps, or a higher ess_share.")]
 
 
 def smc(
@@ -51,7 +51,7 @@ def smc(
     chains: int = 4,
     particles: int = 1024,
     steps: int | None = None,
-    ess: float = 0.7,
+    ess_share: float = 0.7,
     record: Callable[[PyTree], PyTree] | None = None,
 ) -> Result:
     """Carry particles from a reference to the target, and estimate the evidence on the way.
@@ -69,7 +69,7 @@ def smc(
         chains: The number of independent runs, whose spread gives the errors.
         particles: Their number in each run.
         steps: Steps of the kernel in each stage. `None` suits the kernel and the dimension.
-        ess: The share of the particles that the weights of one stage are worth.
+        ess_share: The share of the particles that the weights of one stage are worth.
 
     Returns:
         Draws `[chain, particle, ...]`, with the estimates "log_evidence", "log_evidence_mcse" and
@@ -77,7 +77,7 @@ def smc(
     """
     chains, particles = count("chains", chains), count("particles", particles, 16)
     steps = None if steps is None else count("steps", steps, 1, 2**20)
-    require("ess", ess, "in (0, 1)", lambda x: x.ndim == 0 and 0 < x < 1)
+    require("ess_share", ess_share, "in (0, 1)", lambda x: x.ndim == 0 and 0 < x < 1)
     if isinstance(position, inputs.PerChain | Extended):
         raise ValueError("smc draws its own particles, so it takes one position.")
     target = inputs.gather_target(target, args, constraints)
@@ -96,7 +96,7 @@ def smc(
     path, blank = Path(target, reference), np.zeros((chains, particles), bool)
     swarm = call(begin, seed, ladder.replace(reference=reference), path, one, blank)
     steps = steps or max(4, round(swarm.tuner.default_length(swarm.states) * _WARMUPS_PER_STAGE))
-    swarm, counts, info = cool(seed, path, swarm, np.int32(steps), ess)
+    swarm, counts, info = cool(seed, path, swarm, np.int32(steps), ess_share)
     outputs = call(_finish, ladder.kernel, target, swarm, info, counts, blank)
     if is_traced(outputs):
         outputs, swarm = derivatives.undefined((outputs, swarm), (sources, reference))

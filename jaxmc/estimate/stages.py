@@ -51,28 +51,28 @@ def begin(seed: Array, ladder: Any, path: Path, one: PyTree, blank: Array) -> Pa
     return Particles(zero, jnp.int32(0), base, gradients, tuner, states)
 
 
-def cool(seed: Array, path: Any, swarm: Particles, steps: Any, ess: Any) -> tuple[Any, ...]:
+def cool(seed: Array, path: Any, swarm: Particles, steps: Any, ess_share: Any) -> tuple[Any, ...]:
     """Run stages until the target is reached, and return what the last one does."""
     job = Job(seed, path, None, 1)
-    if not is_traced(job, swarm, ess):
+    if not is_traced(job, swarm, ess_share):
         job = job.replace(may_mark=xla_cpu.needs_marking())
-        stage = compiled(_stage, job, swarm, steps, ess, options=xla_cpu.loop_options)
-        while (last := stage(job, swarm, steps, ess))[0].beta.item() < 1:
+        stage = compiled(_stage, job, swarm, steps, ess_share, options=xla_cpu.loop_options)
+        while (last := stage(job, swarm, steps, ess_share))[0].beta.item() < 1:
             swarm = last[0]
         return last
-    stage = traced_once(lambda swarm: _stage(job, swarm, steps, ess))
+    stage = traced_once(lambda swarm: _stage(job, swarm, steps, ess_share))
     blank = jax.tree.map(jnp.zeros_like, stage.eval_shape(swarm)[1:])
     return lax.while_loop(
         lambda last: last[0].beta < 1, lambda last: stage(last[0]), (swarm, *blank)
     )
 
 
-def _stage(job: Job, swarm: Particles, steps: Array, ess: Any) -> tuple[Particles, Any, Any]:
+def _stage(job: Job, swarm: Particles, steps: Array, ess_share: Any) -> tuple[Particles, Any, Any]:
     """Cool, resample and move. Also returns the moves' counts, and their last `Info`."""
     path: Any = job.target
     chains, number = len(swarm.log_evidence), swarm.stages
     slopes = jax.vmap(path.slope)(swarm.states).reshape(chains, -1)
-    beta = jnp.where(number < _MAX_STAGES, next_beta(swarm.beta, slopes, ess), 1)
+    beta = jnp.where(number < _MAX_STAGES, next_beta(swarm.beta, slopes, ess_share), 1)
     if path.reference is None:
         beta = jnp.where(number == 0, 0, beta)
     log_weights = jnp.where(beta > swarm.beta, (beta - swarm.beta) * slopes, 0)
