@@ -204,15 +204,17 @@ def test_only_the_sufficient_statistics_are_kept():
     [
         ({"data": np.nan * DATA}, "not finite at the start"),
         ({"stacked": False}, "must return a scalar"),
-        ({"start": -1.0, "constraints": POSITIVE}, "violates its constraint"),
-        ({"start": np.zeros(600)}, "the limit is 512"),
+        ({"position": -1.0, "constraints": POSITIVE}, "violates its constraint"),
+        ({"position": np.zeros(600)}, "the limit is 512"),
         ({"ess_share": 1}, "ess_share must"),
         ({"kernel": "NUTS"}, "kernel must"),
     ],
 )
 def test_bad_arguments_are_named(changes, message):
     with pytest.raises(ValueError, match=message):
-        mc.maximum_likelihood(0, Normal, **{"data": DATA, "start": 0.0, "stacked": True} | changes)
+        mc.maximum_likelihood(
+            0, Normal, **{"data": DATA, "position": 0.0, "stacked": True} | changes
+        )
 
 
 def test_derivatives_are_refused():

@@ -49,7 +49,7 @@ _FAILURES = {
     Status.SEARCHING: (
         "No maximum of the likelihood was found in {rounds} rounds; the search ended at {at}. It "
         "may not exist, or the simulations may not mix, as in a degenerate model. Start nearer, or "
-        "raise draws, thin or rounds."
+        "raise draws, thin or max_rounds."
     ),
 }
 
@@ -124,7 +124,7 @@ def maximum_likelihood(
     key: int | Array,
     model: Callable[..., Any],
     data: PyTree,
-    start: PyTree,
+    position: PyTree,
     kernel: Kernel | None = None,
     *,
     args: tuple[Any, ...] = (),
@@ -133,7 +133,7 @@ def maximum_likelihood(
     chains: int = 4,
     draws: int | None = None,
     thin: int = 1,
-    rounds: int = 50,
+    max_rounds: int = 50,
     ess_share: float = 0.8,
 ) -> Fit:
     """Maximise a likelihood whose normaliser is unknown (Geyer and Thompson, 1992).
@@ -147,12 +147,12 @@ def maximum_likelihood(
         key, args, constraints: As for `sample`, with the parameters as the position.
         model: `model(theta, *args)` returns a target over the data, as for `Intractable`.
         data: One position of that target; with `stacked`, independent ones on a first axis.
-        start: The parameters to search from.
+        position: The parameters to search from.
         kernel: It simulates the model, in chains that start at the data. `None` is a lattice
             model's sweep; else the model's `draw_exact`; else `BitFlip` or `NUTS`.
         chains, draws, thin: The size of each round, as for `sample`. `None` is 2,048 draws, or 16
             for each observation up to 131,072, which keeps the Monte Carlo error the smaller one.
-        rounds: The most reference points.
+        max_rounds: The most reference points.
         ess_share: The search ends when the weights at the maximum are worth this share of draws.
 
     Raises:
@@ -162,18 +162,18 @@ def maximum_likelihood(
         SamplingWarning: The Monte Carlo error is not small, or the chains disagree.
     """
     chains, thin = checks.count("chains", chains), checks.count("thin", thin)
-    rounds = checks.count("rounds", rounds)
+    max_rounds = checks.count("max_rounds", max_rounds)
     checks.require("ess_share", ess_share, "in (0, 1)", lambda x: x.ndim == 0 and 0 < x < 1)
     if not isinstance(kernel, Kernel | None):
         raise ValueError(f"kernel must be a Kernel, which moves the data; got {kernel!r}.")
-    fitting = Fitting.of(model, data, start, args, constraints, stacked)
+    fitting = Fitting.of(model, data, position, args, constraints, stacked)
     enough = min(max(2**11, 16 * fitting.observations), 2**17)
     draws = enough if draws is None else checks.count("draws", draws, 16)
     simulator = _Simulator(kernel or fitting.inspected(_default_kernel), chains, draws, thin)
     zero = fitting.refusal("maximum_likelihood")
 
     def fit(key: Array) -> tuple[Any, ...]:
-        return _fit(key, fitting, simulator, rounds, ess_share, zero)
+        return _fit(key, fitting, simulator, max_rounds, ess_share, zero)
 
     return _checked(models.on_host(run(fit, as_key(key))), chains)
 
@@ -184,7 +184,12 @@ def _default_kernel(model: Any, x: PyTree) -> Kernel | None:
 
 
 def _fit(
-    key: Array, fitting: Fitting, simulator: _Simulator, rounds: int, ess_share: float, zero: Any
+    key: Array,
+    fitting: Fitting,
+    simulator: _Simulator,
+    max_rounds: int,
+    ess_share: float,
+    zero: Any,
 ) -> tuple[Any, ...]:
     start, total = fitting.space.unconstrain(fitting.start), simulator.chains * simulator.draws
     data = simulator.conformed(fitting.model_at(start), fitting.data)
@@ -202,7 +207,7 @@ def _fit(
         simulated, is_valid = simulator(own, fitting.model_at(reference), data, statistics)
         return MonteCarloLikelihood(combine, observed, simulated, reference), is_valid
 
-    end = search(draw, start, total, rounds, ess_share)
+    end = search(draw, start, total, max_rounds, ess_share)
     jacobian = jax.jacfwd(lambda x: ravel_pytree(fitting.position(x))[0])(end.reference)
     covariance = jacobian @ end.covariance @ jacobian.T / fitting.observations
     estimate = jax.tree.map(lambda x: x + zero, fitting.position(end.reference))

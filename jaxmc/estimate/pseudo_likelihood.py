@@ -20,7 +20,7 @@ _MOST_STEPS = 100
 def maximum_pseudo_likelihood(
     model: Callable[..., Any],
     data: PyTree,
-    start: PyTree,
+    position: PyTree,
     *,
     args: tuple[Any, ...] = (),
     constraints: PyTree = None,
@@ -33,12 +33,12 @@ def maximum_pseudo_likelihood(
     `log_pseudo_likelihood(x)`, or is any density of up to 4,096 booleans.
 
     Returns:
-        A pytree like `start`. Under `jit` or `vmap` it is NaN where there is no maximum.
+        A pytree like `position`. Under `jit` or `vmap` it is NaN where there is no maximum.
 
     Raises:
         SamplingError: There is no maximum.
     """
-    fitting = Fitting.of(model, data, start, args, constraints, stacked)
+    fitting = Fitting.of(model, data, position, args, constraints, stacked)
     if not fitting.inspected(models.has_pseudo_likelihood):
         raise SamplingError(
             "The pseudo-likelihood needs each entry's law given the rest. Use a lattice model, "

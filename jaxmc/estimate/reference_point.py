@@ -94,7 +94,7 @@ def search(
     draw: Callable[[Array, Array], tuple[MonteCarloLikelihood, Array]],
     start: Array,
     draws: int,
-    most_rounds: int,
+    max_rounds: int,
     ess_share: float,
 ) -> Search:
     """Move the reference point until the maximum lies where the weights are still even.
@@ -107,7 +107,7 @@ def search(
         *(jnp.zeros((size, size), start.dtype), jnp.zeros((draws, size), start.dtype), zero),
     )
     return lax.while_loop(
-        lambda now: (now.status == int(Status.SEARCHING)) & (now.rounds < most_rounds),
+        lambda now: (now.status == int(Status.SEARCHING)) & (now.rounds < max_rounds),
         lambda now: _next(now, *draw(now.rounds, now.reference), ess_share),
         first,
     )
