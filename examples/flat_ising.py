@@ -59,7 +59,13 @@ def main(side=16, thin=4, path=None):
     print("".join(f"{x:>10}" for x in ("beta", "log Z", "exact", "heat", "exact", "entropy")))
     exact = kaufman_log_z(side, BETAS), exact_heat(side, BETAS)
     rows = zip(
-        BETAS, found.log_z, exact[0], found.specific_heat, exact[1], found.entropy, strict=True
+        BETAS,
+        found.log_normalizer,
+        exact[0],
+        found.specific_heat,
+        exact[1],
+        found.entropy,
+        strict=True,
     )
     for row in rows:
         print("".join(f"{x:10.3f}" for x in row))

@@ -208,7 +208,7 @@ def test_thermodynamics_from_beale_agree_with_kaufman(side):
     runs = [(thermodynamics, 1e-7)] + [(jax.jit(thermodynamics), 2e-4)] * (side == 32)
     for function, tolerance in runs:
         found = function(*map(np.asarray, inputs))
-        assert_allclose(found.log_z, exact["log_z"], rtol=tolerance)
+        assert_allclose(found.log_normalizer, exact["log_z"], rtol=tolerance)
         assert_allclose(found.energy / size, exact["energy_per_site"], rtol=tolerance)
         assert_allclose(found.specific_heat / size, exact["specific_heat_per_site"], rtol=tolerance)
     entropy = thermodynamics(log_g, energies, [0, 50]).entropy

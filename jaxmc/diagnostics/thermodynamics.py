@@ -12,13 +12,13 @@ class Thermodynamics(NamedTuple):
     """Totals for the whole system, each in the shape of `beta`. Boltzmann's constant is 1.
 
     Attributes:
-        log_z: The log of the partition function.
+        log_normalizer: The log of the partition function.
         energy: The mean energy.
         specific_heat: `beta ** 2` times the variance of the energy.
-        entropy: `log_z + beta * energy`.
+        entropy: `log_normalizer + beta * energy`.
     """
 
-    log_z: AnyArray
+    log_normalizer: AnyArray
     energy: AnyArray
     specific_heat: AnyArray
     entropy: AnyArray
@@ -52,12 +52,14 @@ def thermodynamics(log_g: Any, energies: Any, beta: Any, log_count: Any = None) 
         log_g = log_g - log_total(log_g) + log_count
 
     logs = log_g - beta[..., None] * energies
-    log_z = log_total(logs)
-    chances = xp.exp(logs - log_z)
-    chances = chances / chances.sum(-1, keepdims=True)  # a large `log_z` is rounded in float32
+    log_normalizer = log_total(logs)
+    chances = xp.exp(logs - log_normalizer)
+    chances = chances / chances.sum(-1, keepdims=True)  # float32 rounds a large normaliser
     mean = (chances * energies).sum(-1)
     variance = (chances * (energies - mean[..., None]) ** 2).sum(-1)
-    return Thermodynamics(log_z[..., 0], mean, beta**2 * variance, log_z[..., 0] + beta * mean)
+    return Thermodynamics(
+        log_normalizer[..., 0], mean, beta**2 * variance, log_normalizer[..., 0] + beta * mean
+    )
 
 
 def log_total(logs: AnyArray) -> AnyArray:
