@@ -34,7 +34,7 @@ accepted = direct.accept_reject(
     draws=10_000,
 )
 show("P(X is 0)", direct.average(accepted.draws == 0), 0.512)
-show("trials for each draw", direct.average(accepted.trials), 4.096)
+show("tries for each draw", direct.average(accepted.tries), 4.096)
 
 print("\nImportance sampling: Exp(2) from Exp(1)")
 weighted = direct.importance(

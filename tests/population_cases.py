@@ -48,7 +48,7 @@ CASES = {
     "Stretch": (mc.Stretch(scale=3.0), skewed, FIVE),
     "Snooker": (mc.Snooker(), skewed, FIVE),
     "ConjugateGradientMC": (mc.ConjugateGradientMC(mc.RandomWalk(0.3), ascents=1), skewed, FIVE),
-    "SampleMH": (mc.SampleMH(shifted, log_shifted, candidates=2), skewed, FIVE),
+    "SampleMH": (mc.SampleMH(shifted, log_shifted, tries=2), skewed, FIVE),
     "EvolutionaryMC on reals": (mc.EvolutionaryMC(betas=BETAS), skewed, skewed_members(BETAS)),
     "EvolutionaryMC on bits": (
         mc.EvolutionaryMC(mc.Mutation(rate=0.2), betas=BETAS, crossover=(2, "uniform")),

@@ -214,8 +214,8 @@ def test_accept_reject():
     c = BINOMIAL["c"]
     sample = binomial(0, c, draws=50_000)
     assert sample.valid and frequency_misfit(sample.draws, BINOMIAL["pmf"]) < LIMIT
-    assert_independent_mean(sample.trials, c)
-    assert_independent_mean((sample.trials - c) ** 2, c * (c - 1))
+    assert_independent_mean(sample.tries, c)
+    assert_independent_mean((sample.tries - c) ** 2, c * (c - 1))
     assert sample.least_log_c == pytest.approx(math.log(c), abs=1e-5)
     from_the_target = binomial(0, c, chance=0.2, draws=50_000)
     assert frequency_misfit(from_the_target.draws, BINOMIAL["pmf"]) > LIMIT
@@ -223,13 +223,13 @@ def test_accept_reject():
 
 def test_accept_reject_flags_each_member_alone():
     constants = np.array([4.096, 4.09, 1e9, np.nan, 50])
-    sample = jax.jit(jax.vmap(lambda c: binomial(0, c, draws=20, max_trials=1000)))(constants)
+    sample = jax.jit(jax.vmap(lambda c: binomial(0, c, draws=20, max_tries=1000)))(constants)
     assert sample.valid.tolist() == [True, False, False, False, True]
     assert (sample.draws[1:4] < 0).all() and (sample.draws[np.array([0, 4])] >= 0).all()
 
 
 @pytest.mark.slow
-def test_accept_reject_pays_for_the_mean_number_of_trials():
+def test_accept_reject_pays_for_the_mean_number_of_tries():
     calls = []
 
     def in_corner(point):
@@ -240,7 +240,7 @@ def test_accept_reject_pays_for_the_mean_number_of_trials():
         0, in_corner, lambda key: {"x": jax.random.uniform(key, (2,))}, lambda _: 0, 0, draws=4000
     )
     assert_independent_mean(sample.draws["x"], 0.125)
-    assert len(calls) == math.ceil(sample.trials.sum() / 1000)
+    assert len(calls) == math.ceil(sample.tries.sum() / 1000)
 
 
 def test_accept_reject_refuses_derivatives():

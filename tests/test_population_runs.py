@@ -247,7 +247,7 @@ def test_identical_members_are_found_in_any_chain_and_under_a_trace():
         (lambda: mc.Stretch(2.0), "first argument"),
         (lambda: mc.ConjugateGradientMC(ascents=0), "ascents"),
         (lambda: mc.SampleMH(1, None), "propose"),
-        (lambda: mc.SampleMH(shifted, None, candidates=0), "candidates"),
+        (lambda: mc.SampleMH(shifted, None, tries=0), "tries"),
         (lambda: mc.Mutation(0), "bits"),
         (lambda: mc.Mutation(rate=1.0), "rate"),
         (lambda: mc.Mutation(1, rate=0.1), "not both"),

@@ -22,11 +22,11 @@ class Accepted(Sample):
     """The draws of `accept_reject`.
 
     Attributes:
-        trials: The candidates that each draw took. For normalised densities their mean is `c`.
+        tries: The candidates that each draw took. For normalised densities their mean is `c`.
         least_log_c: The largest `log(f / q)` that was seen. No smaller `log_c` can be right.
     """
 
-    trials: Any
+    tries: Any
     least_log_c: Any
 
 
@@ -48,12 +48,12 @@ def accept_reject(
     log_c: Any,
     *,
     draws: int,
-    max_trials: int = 1_000_000,
+    max_tries: int = 1_000_000,
 ) -> Accepted:
     """Exact draws from a density `f`, given a proposal `q` with `f <= c q` (von Neumann, 1951).
 
     Candidates are tried in batches and the accepted ones are packed together, so the cost follows
-    the mean number of trials, not the largest. Differentiating the draws is an error.
+    the mean number of tries, not the largest. Differentiating the draws is an error.
 
     Args:
         key: An integer seed, a typed key or a legacy key.
@@ -62,13 +62,13 @@ def accept_reject(
         log_q: The log density of a candidate.
         log_c: The log of the envelope's constant.
         draws: The number of draws.
-        max_trials: The most candidates that one draw may take.
+        max_tries: The most candidates that one draw may take.
 
     Raises:
         SamplingError: A candidate proves `log_c` too small, a density is NaN, or a draw is not
-            found within `max_trials`.
+            found within `max_tries`.
     """
-    draws, max_trials = count("draws", draws), count("max_trials", max_trials)
+    draws, max_tries = count("draws", draws), count("max_tries", max_tries)
     (log_c,) = as_real(log_c)
     if log_c.ndim:
         raise ValueError(f"log_c must be a scalar; got shape {log_c.shape}.")
@@ -79,10 +79,10 @@ def accept_reject(
         def propose_batch(key: Array) -> tuple[PyTree, Array, Array]:
             return candidates(key, batch, logdensity, propose, log_q)
 
-        end = _fill(key, propose_batch, log_c, draws, max_trials)
+        end = _fill(key, propose_batch, log_c, draws, max_tries)
         return end, jnp.diff(end.found_at, prepend=0)
 
-    end, trials = run(search, as_key(key), log_c)
+    end, tries = run(search, as_key(key), log_c)
     least = end.least_log_c
     valid = require(
         least == least,
@@ -96,16 +96,16 @@ def accept_reject(
         ),
     )
     valid &= require(
-        (end.filled == draws) & (trials <= max_trials).all(),
+        (end.filled == draws) & (tries <= max_tries).all(),
         lambda: (
-            f"{max_trials:,} candidates in a row were rejected. log_c is {log_c:.7g}, and "
+            f"{max_tries:,} candidates in a row were rejected. log_c is {log_c:.7g}, and "
             f"logdensity - log_q was at most {least:.7g}. Lower log_c if it is loose, use a closer "
-            "proposal, or raise max_trials."
+            "proposal, or raise max_tries."
         ),
     )
     valid &= require(all_finite(end.draws), "Some accepted candidates are NaN or infinite.")
-    values, trials = blank_unless(valid, (end.draws, trials))
-    return Accepted(values, valid, trials, least)
+    values, tries = blank_unless(valid, (end.draws, tries))
+    return Accepted(values, valid, tries, least)
 
 
 @jax.custom_jvp
@@ -127,13 +127,13 @@ def _fill(
     propose_batch: Callable[[Array], tuple[PyTree, Array, Array]],
     log_c: Array,
     draws: int,
-    max_trials: int,
+    max_tries: int,
 ) -> _Progress:
     """Try batches until there are enough draws, or it is known that there will be none."""
 
     def goes_on(now: _Progress) -> Array:
         waited = now.tried - now.found_at[jnp.maximum(now.filled - 1, 0)]
-        return (now.filled < draws) & (waited < max_trials) & now.covered
+        return (now.filled < draws) & (waited < max_tries) & now.covered
 
     def try_batch(now: _Progress) -> _Progress:
         key, propose_key, accept_key = jax.random.split(now.key, 3)

@@ -32,18 +32,18 @@ class SampleMH(PopulationKernel):
     Attributes:
         propose: `propose(key)` returns a position.
         log_q: `log_q(x)` is its log density, up to a constant. `None` declares it uniform.
-        candidates: How many a step offers, one after another. `None` is one for each member.
+        tries: The candidates that a step offers, one after another. `None` is one for each member.
     """
 
     propose: Callable[[Array], PyTree]
     log_q: Callable[[PyTree], Any] | None
-    candidates: int | None = static(default=None, kw_only=True)
+    tries: int | None = static(default=None, kw_only=True)
 
     def validate(self) -> None:
         super().validate()
         Independence(self.propose, self.log_q)  # type: ignore[arg-type]
-        if self.candidates is not None:
-            count("candidates", self.candidates)
+        if self.tries is not None:
+            count("tries", self.tries)
 
     def conform_one(self, target: Target, position: PyTree) -> PyTree:
         return Independence(self.propose, self.log_q).conform(target, position)  # type: ignore[arg-type]
@@ -57,11 +57,11 @@ class SampleMH(PopulationKernel):
 
     def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:
         each = NoiseShape(uniforms=2, words=2, dtype=precision(plain(position)))
-        return each.times(self.candidates or self.sizes(target, position)[0])
+        return each.times(self.tries or self.sizes(target, position)[0])
 
     def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
         like, members = state.position, state.size
-        rows = noise.rows(self.candidates or members)
+        rows = noise.rows(self.tries or members)
 
         def candidate(noise: Noise) -> Point:
             position = matched(self.propose(noise.key), like, "The proposal")
