@@ -19,7 +19,7 @@ from jaxmc.run.sample import sample
 
 __all__ = ["complete", "impute"]
 
-_FORMS = ("two_step", "three_step")
+_METHODS = ("two_step", "three_step")
 # A variance under this many roundings of the columns' own cannot be drawn to within 1%.
 _LEAST_VARIANCE = 200
 _USE_RIDGE = "pass ridge=1, a weak proper prior"
@@ -29,7 +29,7 @@ def impute(
     key: int | Array,
     data: Any,
     *,
-    form: str = "two_step",
+    method: str = "two_step",
     ridge: float = 0.0,
     chains: int = 4,
     warmup: int = 500,
@@ -47,7 +47,7 @@ def impute(
         key: An integer seed, a typed key or a legacy key.
         data: A row for each case: an array with NaN for gaps, a masked array, lists with `None`,
             or a pandas `DataFrame`. It cannot be traced, because the gaps set the draws' shape.
-        form: "two_step" draws the mean and the covariance together. "three_step" draws each given
+        method: "two_step" draws the mean and the covariance together. "three_step" draws each given
             the other, which has the same posterior and mixes a little more slowly.
         ridge: Adds this many imaginary rows to the prior of the covariance, with the observed
             variances and no correlation. It lets the data have few complete rows, or none.
@@ -61,8 +61,8 @@ def impute(
         SamplingError: A column is empty, constant, infinite or not numeric, columns are collinear,
             or there are too few rows for a proper posterior.
     """
-    if form not in _FORMS:
-        raise ValueError(f"form must be one of {_FORMS}; got {form!r}.")
+    if method not in _METHODS:
+        raise ValueError(f"method must be one of {_METHODS}; got {method!r}.")
     if not 0 <= ridge < np.inf:
         raise ValueError(f"ridge must be a non-negative number; got {ridge!r}.")
     table, names = _read(data)
@@ -74,7 +74,7 @@ def impute(
         key,
         model.logdensity,
         PerChain(model.starts(count("chains", chains, 1))),
-        model.kernel(form),
+        model.kernel(method),
         warmup=warmup,
         draws=draws,
         thin=thin,
@@ -157,11 +157,11 @@ class _Model:
             "missing": offsets * np.ones(np.isnan(self.rows).sum()),
         }
 
-    def kernel(self, form: str) -> Gibbs:
+    def kernel(self, method: str) -> Gibbs:
         """The sweep. The gaps come last, so that empty rows agree with the recorded parameters."""
         parameters: dict[Any, Conditional] = (
             {("mean", "covariance"): Conditional(self.draw_both)}
-            if form == "two_step"
+            if method == "two_step"
             else {
                 "mean": Conditional(self.draw_mean),
                 "covariance": Conditional(self.draw_covariance),

@@ -148,7 +148,7 @@ def test_two_steps_on_badly_scaled_columns_with_empty_rows():
 
 @pytest.mark.slow
 def test_three_steps():
-    result = impute(0, ROWS, form="three_step", draws=10_000)
+    result = impute(0, ROWS, method="three_step", draws=10_000)
     assert result.problems == []
     assert_mean(result, MISSING["mean_mu"], lambda draw: draw["mean"])
     assert_mean(result, MISSING["mean_sigma"], lambda draw: draw["covariance"])
@@ -170,14 +170,14 @@ def test_three_steps():
 )
 def test_wrong_forms_are_caught(monkeypatch, form, name, wrong):
     monkeypatch.setattr(imputation, name, wrong)
-    assert oracle_misfit(impute(0, ROWS, form=form, draws=10_000).draws) > LIMIT
+    assert oracle_misfit(impute(0, ROWS, method=form, draws=10_000).draws) > LIMIT
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form, ridge", [("two_step", 0), ("two_step", 3), ("three_step", 3)])
 def test_complete_data_have_a_closed_form(form, ridge):
     data = np.random.default_rng(0).normal(size=(15, 3)) @ np.tri(3)
-    result = impute(0, data, form=form, ridge=ridge, draws=5000)
+    result = impute(0, data, method=form, ridge=ridge, draws=5000)
     assert result.problems == [] and (complete(data, result) == data).all()
     scatter = 14 * np.cov(data.T) + ridge * np.diag(data.var(0))
     assert_chains_mean(result.draws["mean"], data.mean(0))
@@ -229,7 +229,7 @@ def test_air_quality():
     if not path.exists():
         pytest.skip("airquality.csv is not in $JAXMC_DATA")
     frame = pandas.read_csv(path).iloc[:, :4].convert_dtypes()
-    two, three = (impute(1, frame, form=form, draws=2000) for form in ("two_step", "three_step"))
+    two, three = (impute(1, frame, method=form, draws=2000) for form in ("two_step", "three_step"))
     assert two.problems == three.problems == []
     for name in ("mean", "covariance"):
         error = np.hypot(two.mcse()[name], three.mcse()[name])
@@ -283,7 +283,7 @@ def test_every_way_to_mark_a_gap():
         ([[1, 2], [3]], {}, "rows of one length"),
         (TABLE[:, 0], {}, "table"),
         (np.zeros((0, 2)), {}, "empty"),
-        (TABLE, {"form": "two"}, "form"),
+        (TABLE, {"method": "two"}, "method"),
         (TABLE, {"ridge": -1}, "ridge"),
         (TABLE, {"chains": 0}, "chains"),
     ],
