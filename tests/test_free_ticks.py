@@ -20,7 +20,9 @@ def uneven(x, scales=SCALES):
 
 
 def at_pace(monkeypatch, pace, ticks):
-    monkeypatch.setattr(pacing, "paced", lambda job, *_: job.replace(pace=pace, ticks=ticks))
+    """Chains that keep together take that many steps in a block instead."""
+    counts = {"unrolled" if pace is Pace.TOGETHER else "ticks": ticks}
+    monkeypatch.setattr(pacing, "paced", lambda job, *_: job.replace(pace=pace, **counts))
 
 
 def assert_same(result, expected):
@@ -38,8 +40,10 @@ def assert_same(result, expected):
         pytest.param(mc.NUTS(min_length=3.0), Pace.FLAT, 3, 2, marks=slow),
         pytest.param(mc.Slice(), Pace.FREE, 4, 9, marks=slow),
         pytest.param(mc.Slice(along="directions"), Pace.FLAT, 4, 3, marks=slow),
-        pytest.param(mc.HMC(), Pace.FLAT, 1, 9, marks=slow),
-        pytest.param(mc.Compose(mc.MALA(), mc.RandomWalk()), Pace.FLAT, 1, 9, marks=slow),
+        pytest.param(mc.HMC(), Pace.TOGETHER, 3, 9, marks=slow),
+        pytest.param(mc.RandomWalk(), Pace.TOGETHER, 8, 3, marks=slow),
+        pytest.param(mc.Compose(mc.MALA(), mc.RandomWalk()), Pace.TOGETHER, 2, 9, marks=slow),
+        pytest.param(mc.Stretch(members=8), Pace.TOGETHER, 4, 2, marks=slow),
     ],
     ids=lambda x: type(x).__name__ if isinstance(x, mc.Kernel) else str(x),
 )
@@ -65,13 +69,13 @@ def test_the_pace_of_a_gpu_is_right(monkeypatch):
 @pytest.mark.parametrize("kernel", [mc.NUTS(), pytest.param(mc.MALA(), marks=slow)], ids=type)
 def test_a_gpu_reads_one_condition_for_a_block_of_ticks(kernel, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    seen, right = [], loop.advance_freely
+    seen, right = [], loop._on_devices
 
     def spy(*args):
         seen.append(jax.make_jaxpr(right)(*args))
         return right(*args)
 
-    monkeypatch.setattr(loop, "advance_freely", spy)
+    monkeypatch.setattr(loop, "_on_devices", spy)
     jax.eval_shape(lambda key: mc.sample(key, uneven, np.zeros(3), kernel, warmup=0), 0)
     names = [equation.primitive.name for equation in equations(seen[0].jaxpr)]
     assert (names.count("while"), names.count("cond")) == (1, 0)

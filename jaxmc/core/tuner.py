@@ -62,6 +62,12 @@ class Tuner(Struct):
         return False
 
     @property
+    def watches_steps(self) -> bool:
+        """Whether it learns anything within a window."""
+        own = type(self).after_step, type(self).after_row
+        return own != (Tuner.after_step, Tuner.after_row)
+
+    @property
     def missed_modes(self) -> Any:
         """Whether it saw a mode that its kernel does not jump to; `None` if it never looks."""
         return None

@@ -35,6 +35,7 @@ class Job(Struct):
         may_mark: Whether a small loop may be marked to compile as one function; see `xla_cpu`.
         pace: Whether chains wait for each other at every step.
         ticks: If not, how many ticks they take between the times when a step can begin.
+        unrolled: If more than one, how many steps are written out in a turn of the loop.
         tile: On a CPU, about how many chains take a step at once.
         may_be_mapped: Whether a user's `vmap` may yet make many runs of it.
         backend: The `Backend` that takes the steps; `None` is XLA.
@@ -49,6 +50,7 @@ class Job(Struct):
     may_mark: bool = static(default=False)
     pace: Pace = static(default=Pace.TOGETHER)
     ticks: int = static(default=1)
+    unrolled: int = static(default=1)
     tile: int = static(default=64)
     may_be_mapped: bool = static(default=False)
     backend: Any = None
@@ -76,16 +78,14 @@ class Batch:
         self._job, self.chains, self.axis = job, len(states.log_density), chain_axis(states)
         one = jax.tree.map(lambda x: x[0], states)
         self._shape = noise_driven(kernel).noise_shape(job.target, start_of(one))
-        if (
-            chains := job.all_chains or self.chains
-        ) * self._shape.size > 2**32:  # the generator's counter would wrap
+        chains = job.all_chains or self.chains
+        if chains * self._shape.size > 2**32:  # the generator's counter would wrap
             raise ValueError(
                 f"A step of {chains} chains needs {chains * self._shape.size:,} random "
                 "numbers, and the limit is 2**32. Run fewer chains."
             )
-        self.block = max(
-            1, min(_NOISE_BLOCK // (self.chains * self._shape.size or 1), _MAX_BLOCK_STEPS)
-        )
+        fitting = min(_NOISE_BLOCK // (self.chains * self._shape.size or 1), _MAX_BLOCK_STEPS)
+        self.block = job.unrolled if job.unrolled > 1 else max(fitting, 1)
         # Under jit, each is traced once although the shapes are needed before the loop is built.
         self.noise, self.move, self.keep = (
             traced_once(part) for part in (self._noise, self._move, self._keep)

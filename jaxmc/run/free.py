@@ -14,11 +14,10 @@ from jax import lax
 
 from jaxmc.core.arrays import Array, PyTree, select, traced_once
 from jaxmc.core.info import Info
-from jaxmc.core.kernel import Kernel, noise_driven
 from jaxmc.core.lockstep import any_chain, repeat
 from jaxmc.core.random import Noise
-from jaxmc.core.target import Point, Target
-from jaxmc.core.ticking import Pace, Ticker, Walk
+from jaxmc.core.target import Point
+from jaxmc.core.ticking import Pace, Walk
 from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.run.advance import Chunk, after_step, as_loop, blank_counts, tally, zeros
 from jaxmc.run.batch import Batch, Job
@@ -34,14 +33,6 @@ class _Chain(NamedTuple):
     walk: Walk
 
 
-class _Done(NamedTuple):
-    """The walk of a kernel that takes a step in one tick."""
-
-    going: Array
-    state: Point
-    info: Any
-
-
 def advance_freely(
     job: Job, tuner: Tuner, states: Point, window: Window, start: Array, stop: Array
 ) -> Chunk:
@@ -49,11 +40,11 @@ def advance_freely(
     batch, is_flat = Batch(job, tuner.kernel, states), job.pace is Pace.FLAT
     tuning = window.stage < int(Stage.SAMPLE)
 
-    def opened(kernel: Kernel, noise: Noise, state: Point) -> Walk:
-        return _ticker(kernel, job.target, state, job.pace).open(noise, state)
+    def opened(kernel: Any, noise: Noise, state: Point) -> Walk:
+        return kernel.ticker(job.target, state, job.pace).open(noise, state)
 
-    def ticked(kernel: Kernel, noise: Noise, chain: _Chain) -> tuple[Walk, Point, Info]:
-        ticker = _ticker(kernel, job.target, chain.state, job.pace)
+    def ticked(kernel: Any, noise: Noise, chain: _Chain) -> tuple[Walk, Point, Info]:
+        ticker = kernel.ticker(job.target, chain.state, job.pace)
         walk = select(chain.is_open, chain.walk, ticker.open(noise, chain.state))
         tick = traced_once(lambda _, walk: ticker.tick(noise, walk))
         if is_flat:
@@ -110,16 +101,6 @@ def advance_freely(
         return chunk._replace(states=batch.outward(chains.state), rows=rows)
 
     return as_loop(run, job, batch)(tuner, states)
-
-
-def _ticker(kernel: Kernel, target: Target, state: Point, pace: Pace) -> Ticker:
-    if ticker := kernel.ticker(target, state, pace):
-        return ticker
-
-    def move(noise: Noise, state: Point) -> _Done:
-        return _Done(jnp.bool_(False), *noise_driven(kernel).move(noise, target, state))
-
-    return Ticker(move, lambda _, walk: walk, lambda walk: (walk.state, walk.info))
 
 
 def _by_dtype(leaves: list[Any]) -> list[list[int]]:

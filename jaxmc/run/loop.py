@@ -16,6 +16,7 @@ from jaxmc.run.backend import Backend, choose_backend, loop_of
 from jaxmc.run.batch import Job
 from jaxmc.run.free import advance_freely
 from jaxmc.run.request import Request
+from jaxmc.run.unrolled import advance_unrolled
 
 
 def placed(job: Job, request: Request, tuner: Tuner, states: Point, traced: bool) -> Job:
@@ -54,5 +55,6 @@ def compiled_loop(job: Job, *like: Any) -> Any:
 
 
 def _on_devices(job: Job, *args: Any) -> Chunk:
-    loop = loop_of(job) if job.pace is Pace.TOGETHER else advance_freely
+    together = advance_unrolled if job.unrolled > 1 else loop_of(job)
+    loop = together if job.pace is Pace.TOGETHER else advance_freely
     return loop(job, *args) if job.mesh is None else sharding.sharded(loop, job, *args)

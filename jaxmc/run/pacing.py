@@ -4,15 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.custom_batching import custom_vmap, sequential_vmap
 
-from jaxmc.core.program import Program, has_users_code, trace
-from jaxmc.core.target import Point
+from jaxmc.core.kernel import Kernel, noise_driven
+from jaxmc.core.layered import start_of
+from jaxmc.core.program import Program, equations, has_users_code, trace
+from jaxmc.core.random import Noise
+from jaxmc.core.target import Point, Target
 from jaxmc.core.ticking import Pace
 from jaxmc.core.tuner import Tuner
 from jaxmc.run.advance import Chunk
 from jaxmc.run.batch import Job
-from jaxmc.run.work import density_work, work
+from jaxmc.run.work import density_work, one_chain, work
 
 # A NUTS trajectory of 2**n - 1 points then idles for one tick, and its joins stay aligned.
 _TICKS = 4
@@ -21,8 +25,8 @@ _PER_COORDINATE, _PER_TICK = 30, 1000
 _FEW_CHAINS = 8
 # For a density of this many operations, XLA shares a wide batch among the cores.
 _COSTLY, _WIDE_TILE = 4000, 1024
-# On a GPU, a step of a state this large takes longer than a message to the host.
-_LARGE_STATE = 2**22
+# A block of steps on a GPU: its most steps, its operations, and the numbers in its states.
+_BLOCK_STEPS, _BLOCK_OPERATIONS, _BLOCK_NUMBERS = 8, 1200, 2**24
 
 
 def paced(job: Job, tuner: Tuner, states: Point) -> Job:
@@ -35,12 +39,10 @@ def paced(job: Job, tuner: Tuner, states: Point) -> Job:
     if record > density + _PER_TICK:  # a free loop records at every round, kept or not
         return job
     chains = len(states.log_density)
-    size = sum(x.size for x in jax.tree.leaves(states))
     if not is_cpu():
         if _can_tick(job, tuner, states):
             return job.replace(pace=Pace.FLAT, ticks=_TICKS)
-        is_small = type(states) is Point and size < _LARGE_STATE
-        return job.replace(pace=Pace.FLAT) if is_small else job
+        return job.replace(unrolled=_steps_per_block(job, tuner, states))
     if states.coordinates is None or chains == 1:
         return job
     overhead = _PER_TICK + _PER_COORDINATE * states.coordinates.shape[-1] + record
@@ -93,10 +95,26 @@ def _runs_best_alone(job: Job) -> bool:
     return is_cpu() and jax.__version_info__ >= (0, 12) and job.mesh is None
 
 
+def _steps_per_block(job: Job, tuner: Tuner, states: Point) -> int:
+    """As many as compile quickly. A step that loops asks the host anyway, and gains nothing."""
+    program = jax.make_jaxpr(_one_step)(tuner.kernel, job.target, one_chain(states))
+    names = [equation.primitive.name for equation in equations(program.jaxpr)]
+    numbers = sum(x.size for x in jax.tree.leaves(states))
+    fitting = min(_BLOCK_STEPS, _BLOCK_OPERATIONS // len(names), _BLOCK_NUMBERS // numbers)
+    return 1 if {"while", "scan"} & set(names) else max(fitting, 1)
+
+
+def _one_step(kernel: Kernel, target: Target, state: Point) -> Any:
+    kernel = noise_driven(kernel)
+    shape = kernel.noise_shape(target, start_of(state))
+    normal, uniform = (jnp.zeros(count, shape.dtype) for count in shape[:2])
+    return kernel.move(Noise(normal, uniform, jnp.zeros(shape.words, jnp.uint32)), target, state)
+
+
 def _can_tick(job: Job, tuner: Tuner, states: Point) -> bool:
     found: list[Any] = []
     if isinstance(states, Point):
-        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), states)
+        one = one_chain(states)
         jax.eval_shape(
             lambda kernel, *args: found.append(kernel.ticker(*args, Pace.FREE) is not None),
             *(tuner.kernel, job.target, one),

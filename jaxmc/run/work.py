@@ -15,13 +15,18 @@ from jaxmc.core.target import Point, Target
 _PRODUCTS_PER_OPERATION = 4
 
 
+def one_chain(states: Point) -> Point:
+    """The shapes of one of these states."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), states)
+
+
 def work(function: Callable[..., Any] | None, states: Point) -> int:
     """About how many operations on numbers a function of one position makes."""
     if function is None:
         return 0
     if not isinstance(function, Program):
-        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), states)
-        function = trace(function, jax.eval_shape(lambda state: plain(start_of(state)), one))
+        position = jax.eval_shape(lambda state: plain(start_of(state)), one_chain(states))
+        function = trace(function, position)
     return _of_program(function.code.jaxpr)
 
 

@@ -56,7 +56,7 @@ def advance(
         tuner = tuner.after_row(row, job.target, states)
         return span.stop, Chunk(tuner, states, chunk.counts + counts, rows)
 
-    if (type(tuner).after_step, type(tuner).after_row) == (Tuner.after_step, Tuner.after_row):
+    if not tuner.watches_steps:
         chunk = Chunk(tuner, *take(tuner.kernel, states, whole))
     else:
         chunk = Chunk(tuner, states, *zeros(take.eval_shape(tuner.kernel, states, whole)[1:]))
