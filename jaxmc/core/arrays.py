@@ -48,3 +48,13 @@ def traced_once(function: Callable[..., Any]) -> Any:
     """
     modes: Any = getattr(jax, "Inline", None)  # where it exists, True inlines too late
     return jax.jit(function, inline=modes.JAX_EARLY if modes else True)
+
+
+def take(tree: PyTree, index: Any) -> PyTree:
+    """These entries of the first axis of every leaf."""
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def lookup(table: AnyArray, *indices: Any) -> Array:
+    """`table[indices]` for indices that are in range, without the checks that cost more."""
+    return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

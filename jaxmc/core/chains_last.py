@@ -49,9 +49,9 @@ class _Value(NamedTuple):
     batched: bool
 
 
-def suits_last_axis(chains: int, size: int) -> bool:
-    """Whether the chains fill a vector register, and each is small at `size` entries."""
-    return chains >= 8 and size <= 128
+def suits_last_axis(*, chains: int | None = None, size: int | None = None) -> bool:
+    """Whether the chains fill a vector register, and each is small, as far as that is known."""
+    return (chains is None or chains >= 8) and (size is None or size <= 128)
 
 
 def vmap_last(

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -30,3 +30,16 @@ def require(name: str, value: Any, wanted: str, test: Callable[[np.ndarray], Any
 def is_count(value: np.ndarray) -> Any:
     """The test for a setting that is a positive integer."""
     return value.dtype.kind != "f" and value >= 1
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Raise unless a setting is one of these words."""
+    if not (isinstance(value, str) and value in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def require_functions(**functions: Any) -> None:
+    """Raise unless each is callable."""
+    for name, function in functions.items():
+        if not callable(function):
+            raise ValueError(f"{name} must be a function; got {function!r:.80}.")

@@ -123,3 +123,10 @@ def summed(info: Info) -> dict[str, Any]:
         "truncated": jnp.any,
     }
     return {name: f(x) for name, f in rules.items() if (x := getattr(info, name)) is not None}
+
+
+def not_run(shapes: PyTree) -> PyTree:
+    """What stands for the `Info` of a move that was not made: NaN for floats, and else zero."""
+    return jax.tree.map(
+        lambda x: jnp.full(x.shape, jnp.nan if x.dtype.kind == "f" else 0, x.dtype), shapes
+    )

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 
-from jaxmc.core.arrays import AnyArray, Array, PyTree
+from jaxmc.core.arrays import AnyArray, Array, PyTree, namespace
 from jaxmc.core.block import BlockKey
 from jaxmc.core.cache import Cache, catch_up
 from jaxmc.core.errors import Problem, SamplingError
@@ -60,8 +60,13 @@ class Kernel(Struct):
     knows_target: ClassVar[bool] = False
     # Whether it can start from an `Extended` position, such as `Members`.
     takes_extended: ClassVar[bool] = False
+    # The settings that a user may give as lists.
+    array_fields: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
+        for name in self.array_fields:
+            if (value := getattr(self, name, None)) is not None:
+                vars(self)[name] = namespace(value).asarray(value)
         self.validate()
 
     def validate(self) -> None:
@@ -168,6 +173,12 @@ class Kernel(Struct):
     def weights_for(self, values: AnyArray, log_weights: AnyArray) -> AnyArray:
         """The log weights with which to average each row of `[entry, n]`, from the raw `[n]`."""
         return log_weights
+
+
+def require_kernel(kernel: Any) -> None:
+    """Raise unless the argument `kernel` is one."""
+    if not isinstance(kernel, Kernel):
+        raise ValueError(f"kernel must be a Kernel, such as jaxmc.NUTS(); got {kernel!r}.")
 
 
 def require_start(kernel: Kernel, position: PyTree) -> None:

@@ -19,19 +19,19 @@ def map_members(function: Callable[..., Any], *stacked: PyTree, size: int) -> Py
 
     An outer `vmap` over chains is merged with this one, and the merged axis is kept last.
     """
-    if not suits_last_axis(2**30, size):
+    if not suits_last_axis(size=size):
         return jax.vmap(function)(*stacked)
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stacked)
-    return _merged(size, trace(function, *one), jax.tree.leaves(stacked))
+    return _merged(trace(function, *one), jax.tree.leaves(stacked))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _merged(size: int, program: Program, stacked: list[Any]) -> PyTree:
-    return _merging(size)(program, stacked)
+@jax.custom_jvp
+def _merged(program: Program, stacked: list[Any]) -> PyTree:
+    return _merging()(program, stacked)
 
 
 @functools.partial(_merged.defjvp, symbolic_zeros=True)
-def _plain_jvp(size: int, primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
+def _plain_jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
     """`custom_vmap` has no transpose, so derivatives go through a plain `vmap`."""
     leaves, treedef = jax.tree.flatten(primals)
     # An explicit zero times an infinite slope would be NaN.
@@ -43,12 +43,12 @@ def _plain_jvp(size: int, primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
         return jax.vmap(program)(stacked)
 
     # An outer `vmap` needs the values batched as they are without a derivative.
-    return _merged(size, *primals), jax.jvp(plain, ({i: leaves[i] for i in slopes},), (slopes,))[1]
+    return _merged(*primals), jax.jvp(plain, ({i: leaves[i] for i in slopes},), (slopes,))[1]
 
 
-def _merging(size: int) -> Any:
+def _merging() -> Any:
     def run(program: Program, stacked: list[Any]) -> PyTree:
-        if not suits_last_axis(len(stacked[0]), size):
+        if not suits_last_axis(chains=len(stacked[0])):
             return jax.vmap(program)(stacked)
         outputs = vmap_last(Program.__call__, program, [jnp.moveaxis(x, 0, -1) for x in stacked])
         return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), outputs)

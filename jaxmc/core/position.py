@@ -76,6 +76,11 @@ def size_of(position: PyTree) -> int:
     return sum(map(np.size, jax.tree.leaves(position)))
 
 
+def is_boolean(position: PyTree) -> bool:
+    """Whether all leaves are."""
+    return all(jnp.result_type(leaf) == jnp.bool_ for leaf in jax.tree.leaves(position))
+
+
 def precision(position: PyTree) -> Any:
     """The float dtype of densities and uniforms at this position."""
     return jnp.result_type(0.0, *jax.tree.leaves(position))

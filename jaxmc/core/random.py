@@ -60,6 +60,18 @@ def seed_words(key: Any) -> Array:
     return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
 
 
+def as_key(key: Any) -> Array:
+    """An integer seed, a typed key or a legacy key as a typed key."""
+    return jax.random.wrap_key_data(seed_words(key), impl="threefry2x32")
+
+
+def choose(uniform: Array, shares: Array) -> Array:
+    """An index, drawn in proportion to these shares."""
+    edges = jnp.cumsum(shares)
+    # A parallel sum can round upwards across a share of zero, which must never be drawn.
+    return lax.argmax((edges >= uniform * edges[-1]) & (shares > 0), 0, jnp.int32)
+
+
 def unit_interval(word: Array, extra: Array, dtype: Any) -> Array:
     """A uniform on the open interval (0, 1), symmetric about one half. float64 uses both words."""
     if dtype == jnp.float64:

@@ -168,9 +168,9 @@ def chains_first(rows: PyTree, states: Point) -> PyTree:
 def chain_axis(states: Point) -> int:
     """Where a `Batch` of these states keeps the chains."""
     chains = len(states.log_density)
-    if not suits_last_axis(chains, 0):
+    if not suits_last_axis(chains=chains):
         return 0
     # Other states may have to build their position, which can be huge.
     positions = states.position if type(states) is Point else jax.eval_shape(start_of, states)
     size = sum(x.size for x in jax.tree.leaves(positions)) // chains
-    return -1 if suits_last_axis(chains, size) else 0
+    return -1 if suits_last_axis(size=size) else 0

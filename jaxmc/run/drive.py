@@ -27,9 +27,9 @@ from jaxmc.run.loop import compiled_loop, run_loop
 from jaxmc.run.problems import fatal_problems
 from jaxmc.run.progress import watched
 from jaxmc.run.rows import AllRows, Keeper, Rows
-from jaxmc.run.runaway import find_unbounded, has_run_away
 from jaxmc.run.schedule import Schedule
 from jaxmc.run.stream import Stream, Tally, batch_length
+from jaxmc.tuning.runaway import find_unbounded, has_run_away
 
 
 class Keeping(Struct):

@@ -11,6 +11,7 @@ from jaxmc.core.kernel import Kernel
 from jaxmc.core.layered import Extended, copies
 from jaxmc.core.struct import Struct, static
 from jaxmc.core.target import Point, Target
+from jaxmc.run.advance import Counts
 
 # Rounding of the log density by this much decides an accept test more than the density does.
 _RUINOUS_ROUNDING = 1.0
@@ -73,6 +74,24 @@ class Evidence(Struct):
     has_superchains: bool = static(default=False)
     breakdown: Any = None
     missed_modes: Any = None
+
+    @classmethod
+    def at_start(
+        cls, start: StartReport, target: Target, position: PyTree, record: Any, steps: int
+    ) -> "Evidence":
+        """Before any step, for chains shaped like `position`. `record` is the user's."""
+        space = target.space(position)
+        # A record may name its constant entries.
+        fixed = space.fixed_entries(position) if record is None else getattr(record, "fixed", ())
+        return cls(
+            start=start,
+            counts=Counts(*np.zeros((len(Counts._fields), len(start.log_density)), np.int32)),
+            unbounded=np.zeros(len(space.names), bool),
+            log_density=start.log_density,
+            names=space.names,
+            steps=steps,
+            fixed=fixed,
+        )
 
     @property
     def rounding(self) -> AnyArray:

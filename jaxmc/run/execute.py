@@ -14,7 +14,6 @@ from jaxmc.core.target import Target
 from jaxmc.core.ticking import Pace
 from jaxmc.core.tuner import Tuner
 from jaxmc.run import derivatives, inputs, xla_cpu
-from jaxmc.run.advance import Counts
 from jaxmc.run.batch import Job
 from jaxmc.run.checkpoint.journal import Journal
 from jaxmc.run.drive import Keeping, Outcome, compiling_ahead, run_from_host, run_traced
@@ -39,7 +38,7 @@ def execute(
 ) -> Result:
     """Launch, tune and sample. Nothing is raised or warned about the draws."""
     chains, one = len(jax.tree.leaves(positions)[0]), jax.tree.map(lambda x: x[0], positions)
-    space, given_kernel = target.space(plain(one)), kernel
+    given_kernel = kernel
     record, is_digested = inputs.bind_record(request.record, target, plain(one))
     sizes = Sizes.of(kernel, record, plain(one), chains)
     sizes.require_memory(request)
@@ -71,15 +70,8 @@ def execute(
     )
     job, members = job_for(start.tuner, start.states), pooled_members(start.states)
     schedule = plan(start.tuner, start.states, request.warmup, request.draws, request.thin)
-    fixed = getattr(request.record, "fixed", ())  # a record may name its constant entries
-    evidence = Evidence(
-        start=start.report,
-        counts=Counts(*np.zeros((len(Counts._fields), chains), np.int32)),
-        unbounded=np.zeros(len(space.names), bool),
-        log_density=start.report.log_density,
-        names=space.names,
-        steps=request.draws * request.thin,
-        fixed=space.fixed_entries(plain(one)) if record is None else fixed,
+    steps = request.draws * request.thin
+    evidence = Evidence.at_start(start.report, target, plain(one), request.record, steps).replace(
         reads_density=any(atom.kernel.cache > Cache.POSITION for atom in kernel.atoms()),
         members=members or 1,
         warmup=np.int32(schedule.sampling.start),

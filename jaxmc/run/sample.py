@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxmc.core.arrays import Array, PyTree, full_precision
 from jaxmc.core.checks import count
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, require_kernel
 from jaxmc.core.layered import Extended, plain
 from jaxmc.core.random import seed_words
 from jaxmc.core.target import TargetLike
@@ -84,8 +84,7 @@ def sample(
     given = position.positions if isinstance(position, inputs.PerChain) else position
     if kernel is None:
         kernel = default_kernel(target, *inputs.first_and_count(position, chains))
-    if not isinstance(kernel, Kernel):
-        raise ValueError(f"kernel must be a Kernel, such as jaxmc.NUTS(); got {kernel!r}.")
+    require_kernel(kernel)
     kernel.validate()
     kernel = kernel.resolved(target, given)
     one, positions = inputs.starts(kernel, target, position, chains)
