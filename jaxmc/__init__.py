@@ -58,7 +58,7 @@ if TYPE_CHECKING:
     from jaxmc.kernels.population.snooker import Snooker
     from jaxmc.kernels.population.stretch import Stretch
     from jaxmc.kernels.tempering.parallel import ParallelTempering
-    from jaxmc.kernels.tempering.simulated import AtLevel, SimulatedTempering
+    from jaxmc.kernels.tempering.simulated import AtRung, SimulatedTempering
     from jaxmc.kernels.weighted.dynamic import DynamicWeighting
     from jaxmc.kernels.weighted.tempered import TemperedDynamicWeighting
     from jaxmc.run.checkpoint.results import load
@@ -72,7 +72,7 @@ __all__ = [
     "SAMC",
     "WALNUTS",
     "ABCMetropolis",
-    "AtLevel",
+    "AtRung",
     "AuxiliaryHastings",
     "Barker",
     "BitFlip",
@@ -174,7 +174,7 @@ _LAZY = {
     "Snooker": "kernels.population.snooker",
     "Stretch": "kernels.population.stretch",
     "ParallelTempering": "kernels.tempering.parallel",
-    "AtLevel": "kernels.tempering.simulated",
+    "AtRung": "kernels.tempering.simulated",
     "SimulatedTempering": "kernels.tempering.simulated",
     "DynamicWeighting": "kernels.weighted.dynamic",
     "TemperedDynamicWeighting": "kernels.weighted.tempered",

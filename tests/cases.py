@@ -142,7 +142,7 @@ CASES = {name: (kernel, skewed, SKEWED) for name, kernel in ON_SKEWED.items()} |
     "SimulatedTempering": (
         mc.SimulatedTempering(mc.RandomWalk(1.5), betas=BETAS, log_constants=LOG_MASSES),
         skewed,
-        mc.AtLevel(HEATED[np.arange(CHAINS), RUNGS], RUNGS),
+        mc.AtRung(HEATED[np.arange(CHAINS), RUNGS], RUNGS),
     ),
     "HitAndRun on chords": (
         mc.HitAndRun(chord=TRIANGLE.chord, metric=DENSE),

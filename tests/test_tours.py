@@ -76,7 +76,7 @@ def check_ladder_moves():
     law = special.softmax(np.concatenate(logs) - constants[rungs])
     picks, every = RNG(0).choice(len(law), 200_000, p=law), np.vstack(every)
     kernel = tours.BuildUp(sizes, heating=heating, log_constants=constants, tries=2)
-    end = run_bare(kernel, SEVEN, mc.AtLevel(every[picks], rungs[picks]), 2)[0]
+    end = run_bare(kernel, SEVEN, mc.AtRung(every[picks], rungs[picks]), 2)[0]
 
     def features(rungs, tours):
         here = np.eye(3)[rungs]

@@ -15,7 +15,7 @@ from jaxmc.diagnostics.weighted import Weighting
 from jaxmc.kernels.weighted import tempered
 from jaxmc.kernels.weighted.base import Decision
 from jaxmc.kernels.weighted.dynamic import DynamicWeighting
-from jaxmc.kernels.weighted.tempered import TemperedDynamicWeighting, WeightedAtLevel
+from jaxmc.kernels.weighted.tempered import TemperedDynamicWeighting, WeightedAtRung
 from tests.helpers import (
     ORACLES,
     SKEWED_MEAN,
@@ -151,7 +151,7 @@ def check_rung_moves(**options):
     kernel = TemperedDynamicWeighting(
         THREE_STATE_MOVE, betas=BETAS, log_constants=constants, **options
     )
-    end = run_bare(kernel, three_states, mc.AtLevel(states, rungs), 3)[0]
+    end = run_bare(kernel, three_states, mc.AtRung(states, rungs), 3)[0]
     cells = np.eye(9)[3 * end.rung + end.position]
     assert_correctly_weighted(end.log_w, cells, 4 * np.r_[1, joint])
 
@@ -184,7 +184,7 @@ def test_warm_up_learns_the_rung_constants_and_a_run_can_go_on():
         )
     np.testing.assert_array_equal(there, result.log_weights)
 
-    state = result.kernel.init(bell, WeightedAtLevel(1.0, 1, 7.0))
+    state = result.kernel.init(bell, WeightedAtRung(1.0, 1, 7.0))
     assert (state.start.rung, state.start.log_w, state.log_weight) == (1, 7, -np.inf)
 
 

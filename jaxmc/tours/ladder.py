@@ -18,7 +18,7 @@ from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Target, TargetLike
 from jaxmc.core.tuner import Stage, Tuner, Window
-from jaxmc.kernels.tempering.simulated import AtLevel
+from jaxmc.kernels.tempering.simulated import AtRung
 from jaxmc.kernels.weighted.base import WeightedKernel
 from jaxmc.kernels.weighted.tempered import neighbour_proposal, propose_rung
 from jaxmc.tours.insertion import partial_length, resized, restricted
@@ -118,16 +118,16 @@ class BuildUp(WeightedKernel):
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
         model, rungs = as_salesman(target, self), len(self._sizes(target))
-        if not isinstance(position, AtLevel):
+        if not isinstance(position, AtRung):
             return model.conform(position)
         rung = namespace(position.rung).asarray(position.rung)
         require("rung", rung, f"from 0 to {rungs - 1}", lambda x: np.isin(x, range(rungs)))
-        return AtLevel(model.conform(position.position), rung.astype(np.int32))
+        return AtRung(model.conform(position.position), rung.astype(np.int32))
 
     def init(self, target: TargetLike, position: PyTree) -> Any:
         model = as_salesman(target, self)
         position, sizes = self.conform(model, position), self._sizes(model)
-        rung = jnp.int32(position.rung if isinstance(position, AtLevel) else len(sizes) - 1)
+        rung = jnp.int32(position.rung if isinstance(position, AtRung) else len(sizes) - 1)
         tour = jnp.asarray(plain(position))
         point = Point(restricted(tour, jnp.array(sizes, jnp.int32)[rung]), model(tour))
         return PartialTour(point, rung, jnp.zeros_like(point.log_density), tour, len(sizes))
@@ -227,7 +227,7 @@ class ConstantsTuner(Tuner):
     def begin(self, seed: Array, target: Target, states: Any, exact: bool) -> tuple[Self, PyTree]:
         counts = jnp.zeros((2, states.rungs - 1), states.log_w.dtype)
         tuner = self.replace(log_means=counts * jnp.nan, counts=counts)._applied()
-        return tuner, AtLevel(states.position, states.rung * exact)
+        return tuner, AtRung(states.position, states.rung * exact)
 
     def entering(self, window: Window) -> Self:
         is_weighted = jnp.asarray(window.stage == int(Stage.SAMPLE))

@@ -25,7 +25,7 @@ _PILOT_DRAWS = 1000
 _LEAST_SHARE, _LEAST_CROSSINGS = 0.1, 20
 
 
-class AtLevel(Extended):
+class AtRung(Extended):
     """A start on a chosen rung, counted from the hot end. Other starts are on the cold rung."""
 
     position: PyTree
@@ -57,8 +57,8 @@ class OnLadder(Layered):
         return self.inner
 
     @property
-    def start(self) -> AtLevel:
-        return AtLevel(self.position, self.rung)
+    def start(self) -> AtRung:
+        return AtRung(self.position, self.rung)
 
     @property
     def log_weight(self) -> Any:
@@ -98,17 +98,17 @@ class SimulatedTempering(LadderKernel):
     def conform(self, target: Target, position: PyTree) -> PyTree:
         if isinstance(position, Members):
             raise SamplingError(f"{type(self).__name__} has one state, so it takes no Members.")
-        if not isinstance(position, AtLevel):
+        if not isinstance(position, AtRung):
             return self.conform_one(target, position)
         rung, rungs = namespace(position.rung).asarray(position.rung), self.num_rungs(position)
         require("rung", rung, f"from 0 to {rungs - 1}", lambda x: np.isin(x, range(rungs)))
-        return AtLevel(self.conform_one(target, position.position), rung.astype(np.int32))
+        return AtRung(self.conform_one(target, position.position), rung.astype(np.int32))
 
     def init(self, target: TargetLike, position: PyTree) -> Any:
         target = as_target(target)
         position = self.conform(target, position)
         betas, kernel = self.ladder(target, position), self.resolved(target, position).kernel
-        rung = jnp.int32(position.rung if isinstance(position, AtLevel) else len(betas) - 1)
+        rung = jnp.int32(position.rung if isinstance(position, AtRung) else len(betas) - 1)
         inner = kernel.init(self.path(target).at(betas[rung]), plain(position))
         return OnLadder(inner, rung, jnp.bool_(False), rung, jnp.int32(0), len(betas))
 

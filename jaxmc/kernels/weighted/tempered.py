@@ -15,14 +15,14 @@ from jaxmc.core.kernel import Kernel, Pilot
 from jaxmc.core.position import precision
 from jaxmc.core.random import Noise
 from jaxmc.core.target import Target, TargetLike
-from jaxmc.kernels.tempering.simulated import AtLevel, OnLadder, SimulatedTempering
+from jaxmc.kernels.tempering.simulated import AtRung, OnLadder, SimulatedTempering
 from jaxmc.kernels.weighted.base import WeightedKernel
 
 # The share of swaps that neighbours on a learned ladder would refuse.
 _GAP = 0.4
 
 
-class WeightedAtLevel(AtLevel):
+class WeightedAtRung(AtRung):
     """A start with a weight, from which a run goes on: `PerChain(result.state.start)`."""
 
     log_w: Any
@@ -44,8 +44,8 @@ class WeightedOnLadder(OnLadder):
     is_capped: Any
 
     @property
-    def start(self) -> AtLevel:
-        return WeightedAtLevel(self.position, self.rung, self.log_w)
+    def start(self) -> AtRung:
+        return WeightedAtRung(self.position, self.rung, self.log_w)
 
     @property
     def log_weight(self) -> Any:
@@ -92,10 +92,10 @@ class TemperedDynamicWeighting(WeightedKernel, SimulatedTempering):
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
         start = super().conform(target, position)
-        if not isinstance(position, WeightedAtLevel):
+        if not isinstance(position, WeightedAtRung):
             return start
         log_w = namespace(position.log_w).asarray(position.log_w, precision(start.position))
-        return WeightedAtLevel(start.position, start.rung, log_w)
+        return WeightedAtRung(start.position, start.rung, log_w)
 
     def init(self, target: TargetLike, position: PyTree) -> Any:
         state = super().init(target, position)
