@@ -44,7 +44,7 @@ def crossing(small, large):
     """Where two sizes have the same Binder cumulant, with an error from a parametric bootstrap."""
     near = np.isin(BETAS, NEAR)
     gap = (large.value - small.value)[near]
-    error = np.hypot(large.error, small.error)[near]
+    error = np.hypot(large.mcse, small.mcse)[near]
 
     def root(gap):
         curve = np.polynomial.Polynomial.fit(NEAR, gap, 3, w=1 / error)

@@ -190,13 +190,11 @@ def kaufman_misses(kernel, side, index, beta=None):
     start, record = np.ones(model.shape, np.int8), model.measure
     result = quietly(4 * side + index, model, start, KERNELS[kernel], record=record, **lengths)
     found, oracle = lattice.observables(model, result), KAUFMAN[f"L{side}"]
-    assert (
-        found.energy.error < 0.007 and found.specific_heat.error < 0.05 * found.specific_heat.value
-    )
+    assert found.energy.mcse < 0.007 and found.specific_heat.mcse < 0.05 * found.specific_heat.value
     return [
-        abs(found.energy.value - oracle["energy_per_site"][index]) / found.energy.error,
+        abs(found.energy.value - oracle["energy_per_site"][index]) / found.energy.mcse,
         abs(found.specific_heat.value - oracle["specific_heat_per_site"][index])
-        / found.specific_heat.error,
+        / found.specific_heat.mcse,
     ]
 
 

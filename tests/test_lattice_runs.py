@@ -125,7 +125,7 @@ def test_one_vmap_sweeps_temperatures_and_a_bad_member_spoils_only_itself():
     keys = jax.random.split(jax.random.key(0), 5)
     valid, energy = jax.jit(jax.vmap(run))(keys, np.array([*oracle["K"], np.nan]))
     assert valid.tolist() == [True] * 4 + [False] and np.isnan(energy.value[4])
-    misses = (energy.value[:4] - np.array(oracle["L8"]["energy_per_site"])) / energy.error[:4]
+    misses = (energy.value[:4] - np.array(oracle["L8"]["energy_per_site"])) / energy.mcse[:4]
     assert np.abs(misses).max() < LIMIT
 
 
@@ -160,7 +160,7 @@ def test_64_bit_types(kernel, dtype, x64):
     energy = lattice.observables(model, result).energy
     assert result.draws.dtype == dtype
     wanted = ORACLES["ising_kaufman"]["L8"]["energy_per_site"][0]
-    assert abs(energy.value - wanted) < LIMIT * energy.error
+    assert abs(energy.value - wanted) < LIMIT * energy.mcse
 
 
 def test_observables_and_their_errors_on_series_with_a_known_time():

@@ -16,12 +16,12 @@ class Estimate(NamedTuple):
     """A value and its standard error. Both have the batch axes of the run."""
 
     value: Any
-    error: Any
+    mcse: Any
 
     def __repr__(self) -> str:
         if isinstance(self.value, np.floating):
-            return f"{self.value:.6g} ± {self.error:.2g}"
-        return f"Estimate(value={self.value!r}, error={self.error!r})"
+            return f"{self.value:.6g} ± {self.mcse:.2g}"
+        return f"Estimate(value={self.value!r}, mcse={self.mcse!r})"
 
 
 class Observables(NamedTuple):
