@@ -134,7 +134,7 @@ def test_a_swap_calls_no_density():
 
     def prior(x):
         calls.append("reference")
-        return PRIOR.log_density(x)
+        return PRIOR.logdensity(x)
 
     blocks = mc.Gibbs({0: mc.RandomWalk(1.0), 1: mc.RandomWalk(1.0)})
     for inner, moves in ((mc.MALA(0.5), 1), (blocks, 2)):
@@ -161,7 +161,7 @@ def test_the_swap_rate_and_a_short_ladder():
 
 def test_the_rung_at_zero_samples_all_of_the_prior():
     def half(x):
-        return jnp.where(x[0] > 0, PRIOR.log_density(x), -jnp.inf)
+        return jnp.where(x[0] > 0, PRIOR.logdensity(x), -jnp.inf)
 
     kernel = mc.ParallelTempering(mc.MALA(3.0), betas=[0, 0.5, 1], reference=PRIOR)
     result = quietly(0, half, np.ones(2), kernel, warmup=0, draws=4000)

@@ -42,16 +42,16 @@ class Reference(BaseReference):
     """The easy end of a tempering path, such as the prior. The target stays the full density.
 
     Attributes:
-        log_density: `log_density(position)`. It must be normalised for `log_evidence` to be right.
+        logdensity: `logdensity(position)`. It must be normalised for `log_evidence` to be right.
         draw: `draw(key)` returns one position.
     """
 
-    log_density: Callable[[PyTree], Any]
+    logdensity: Callable[[PyTree], Any]
     draw: Callable[[Array], PyTree]
 
     def __post_init__(self) -> None:
-        if not (callable(self.log_density) and callable(self.draw)):
-            raise ValueError("A Reference takes two functions: log_density(position), draw(key).")
+        if not (callable(self.logdensity) and callable(self.draw)):
+            raise ValueError("A Reference takes two functions: logdensity(position), draw(key).")
 
     def at(self, target: Target, point: Point) -> Array:
         return self._value(point.position)
@@ -62,11 +62,11 @@ class Reference(BaseReference):
     def detached(self, like: PyTree) -> Self:
         key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
         draw = detach(lambda key: self._drawn(key, like), key)
-        return self.replace(log_density=detach(self._value, like), draw=draw)
+        return self.replace(logdensity=detach(self._value, like), draw=draw)
 
     def _value(self, position: PyTree) -> Array:
         with full_precision():
-            return as_scalar(self.log_density(position), "The reference's log density", position)
+            return as_scalar(self.logdensity(position), "The reference's log density", position)
 
     def _drawn(self, key: Array, like: PyTree) -> PyTree:
         with full_precision():
@@ -78,7 +78,7 @@ def as_reference(reference: Any) -> BaseReference | None:
     if isinstance(reference, tuple | list) and len(reference) == 2:
         return Reference(*reference)
     if not isinstance(reference, BaseReference | None):
-        raise ValueError(f"reference must be Reference(log_density, draw); got {reference!r}.")
+        raise ValueError(f"reference must be Reference(logdensity, draw); got {reference!r}.")
     return reference
 
 

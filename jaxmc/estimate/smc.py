@@ -145,7 +145,7 @@ def _reference(seed: Array, ladder: Any, target: Target, one: PyTree) -> tuple[A
     if not isinstance(view, Differentiated):
         raise SamplingError(
             "smc can fit a reference only to a differentiable density of real values. Pass "
-            "reference=Reference(log_density, draw), such as the prior."
+            "reference=Reference(logdensity, draw), such as the prior."
         )
     return fit_reference(seed, view, view.space.unconstrain(one)[None], 1)[::2]
 
