@@ -9,7 +9,7 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 
 from jaxmc.core.arrays import Array, PyTree, is_traced
-from jaxmc.core.checks import count
+from jaxmc.core.checks import count, require_choice
 from jaxmc.core.errors import SamplingError
 from jaxmc.direct import draw_conditional_normal, inverse_wishart
 from jaxmc.kernels.gibbs.gibbs import Conditional, Gibbs
@@ -61,8 +61,7 @@ def impute(
         SamplingError: A column is empty, constant, infinite or not numeric, columns are collinear,
             or there are too few rows for a proper posterior.
     """
-    if method not in _METHODS:
-        raise ValueError(f"method must be one of {_METHODS}; got {method!r}.")
+    require_choice("method", method, _METHODS)
     if not 0 <= ridge < np.inf:
         raise ValueError(f"ridge must be a non-negative number; got {ridge!r}.")
     table, names = _read(data)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxmc.core.arrays import AnyArray, PyTree, namespace
+from jaxmc.core.checks import require_choice
 from jaxmc.diagnostics.series import per_entry, pooled, rank_normalise, split_chains
 from jaxmc.diagnostics.superchains import are_many_and_short, ess_across_chains
 
@@ -23,8 +24,7 @@ def ess(draws: PyTree, method: Literal["bulk", "tail", "mean"] = "bulk") -> PyTr
             quantiles, "mean" for the draws as they are.
     """
     methods = {"bulk": _bulk_ess, "tail": tail_ess, "mean": _mean_ess}
-    if method not in methods:
-        raise ValueError(f"method must be one of {', '.join(methods)}; got {method!r}.")
+    require_choice("method", method, methods)
     return _where_computable(methods[method], draws)
 
 

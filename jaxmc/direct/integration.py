@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree, namespace
 from jaxmc.core.checks import count
+from jaxmc.core.random import as_key
 from jaxmc.direct.checks import as_real, require
 from jaxmc.direct.estimate import Estimate, mean_of, summarise
-from jaxmc.direct.simulate import as_key, run, uniforms
+from jaxmc.direct.simulate import run, uniforms
 
 
 def integrate(

@@ -11,9 +11,10 @@ from jax import lax
 
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.checks import count
+from jaxmc.core.random import as_key
 from jaxmc.core.struct import Struct
 from jaxmc.direct.checks import all_finite, as_real, blank_unless, require
-from jaxmc.direct.simulate import as_key, run, uniforms
+from jaxmc.direct.simulate import run, uniforms
 
 # How far a total probability may be from one. It allows for numbers that were rounded to float32.
 _TOTAL_TOLERANCE = 1e-5

@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.checks import count
+from jaxmc.core.random import as_key
 from jaxmc.direct.checks import all_finite, as_real, blank_unless, require
 from jaxmc.direct.inversion import Sample
-from jaxmc.direct.simulate import as_key, candidates, log_weight, run, uniforms
+from jaxmc.direct.simulate import candidates, log_weight, run, uniforms
 
 _LEAST_BATCH, _LARGEST_BATCH = 32, 16384
 # An envelope that touches the target may pass under it by this many roundings of the logs.

@@ -8,13 +8,8 @@ import jax.numpy as jnp
 
 from jaxmc.core.arrays import Array, PyTree, full_precision, is_traced
 from jaxmc.core.program import Program, call, trace
-from jaxmc.core.random import NoiseShape, noise_from_key, seed_words
+from jaxmc.core.random import NoiseShape, noise_from_key
 from jaxmc.core.target import as_scalar
-
-
-def as_key(key: int | Array) -> Array:
-    """An integer seed, a typed key or a legacy key as a typed key."""
-    return jax.random.wrap_key_data(seed_words(key), impl="threefry2x32")
 
 
 def uniforms(key: Array, size: int, dtype: Any) -> Array:

@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxmc.core.arrays import AnyArray, Array, PyTree, namespace
 from jaxmc.core.checks import count
+from jaxmc.core.random import as_key
 from jaxmc.core.struct import Struct
 from jaxmc.direct.checks import blank_unless, require
 from jaxmc.direct.estimate import Estimate, Statistics, as_draws, mean_of, summarise
-from jaxmc.direct.simulate import as_key, candidates, each, log_weight, run
+from jaxmc.direct.simulate import candidates, each, log_weight, run
 from jaxmc.direct.tail import pareto_k, warn_if_heavy, widened
 
 _ADVICE = "Use a proposal that is closer to the target and has heavier tails."

@@ -11,16 +11,15 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arrays import AnyArray, Array, PyTree, full_precision, is_traced, namespace
-from jaxmc.core.checks import count
+from jaxmc.core.checks import count, require_functions
 from jaxmc.core.errors import SamplingWarning
 from jaxmc.core.position import precision
 from jaxmc.core.program import Program, call, equations, trace
+from jaxmc.core.random import as_key
 from jaxmc.core.target import Target
 from jaxmc.direct.checks import blank_unless, require
 from jaxmc.direct.inversion import Sample
-from jaxmc.direct.simulate import as_key
 from jaxmc.kernels.intractable.abc import WHY_NO_DERIVATIVE, Comparison
-from jaxmc.kernels.intractable.base import require_functions
 from jaxmc.run import inputs
 from jaxmc.run.derivatives import refused
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace
+from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, take
 from jaxmc.core.checks import count, require
 from jaxmc.core.errors import Problem
 from jaxmc.core.kernel import Kernel
@@ -126,7 +126,7 @@ def anneal(
     found = blank_if_invalid(found if is_traced(run) else jax.device_get(found), run.valid)
     (positions, values), extras = found, run.info.extras
     winner = namespace(found).argmax(values)
-    best, value = jax.tree.map(lambda x: x[winner], found)
+    best, value = take(found, winner)
     return Optimum(best, value, positions, values, extras["best"], extras["temperature"], run)
 
 

@@ -15,7 +15,7 @@ from jaxmc.core.conditioned import Conditioned
 from jaxmc.core.coverage import real_block
 from jaxmc.core.errors import SamplingWarning
 from jaxmc.core.info import Fault
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, require_kernel
 from jaxmc.core.layered import plain
 from jaxmc.core.program import call, detach
 from jaxmc.core.struct import Struct, static
@@ -61,8 +61,7 @@ class Controls(Struct):
         """The controls for these arguments of `sample`. Raises `ValueError` if there are none."""
         target = inputs.gather_target(target, options.get("args", ()), options.get("constraints"))
         kernel = (target.default_kernel() or NUTS()) if kernel is None else kernel
-        if not isinstance(kernel, Kernel):
-            raise ValueError(f"kernel must be a Kernel, such as jaxmc.NUTS(); got {kernel!r}.")
+        require_kernel(kernel)
         given = position.positions if isinstance(position, inputs.PerChain) else position
         kernel, name = kernel.resolved(target, given), type(kernel).__name__
         start, starts = inputs.starts(kernel, target, position, options.get("chains", 4))

@@ -6,7 +6,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.arrays import Array, PyTree, is_traced, take
+from jaxmc.core.checks import require_functions
 from jaxmc.core.position import as_arrays, as_stack
 from jaxmc.core.program import trace
 from jaxmc.core.space import Space
@@ -15,7 +16,7 @@ from jaxmc.core.target import Target
 from jaxmc.direct.checks import require
 from jaxmc.direct.simulate import run
 from jaxmc.kernels.intractable import models
-from jaxmc.kernels.intractable.base import as_data, require_functions
+from jaxmc.kernels.intractable.base import as_data
 from jaxmc.run import inputs
 from jaxmc.run.derivatives import refused
 
@@ -67,7 +68,7 @@ class Fitting(Struct):
     @property
     def first(self) -> PyTree:
         """One observation."""
-        return jax.tree.map(lambda x: x[0], self.data)
+        return take(self.data, 0)
 
     @property
     def observations(self) -> int:

@@ -12,15 +12,16 @@ from jax.flatten_util import ravel_pytree
 
 from jaxmc import diagnostics
 from jaxmc.core import checks
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace
+from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, take
 from jaxmc.core.errors import SamplingError, SamplingWarning
 from jaxmc.core.info import describe
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.position import cast_like, size_of
+from jaxmc.core.random import as_key
 from jaxmc.core.struct import Struct
 from jaxmc.core.target import as_target
 from jaxmc.direct.checks import blank_unless, require
-from jaxmc.direct.simulate import as_key, run
+from jaxmc.direct.simulate import run
 from jaxmc.estimate.fitting import Fitting
 from jaxmc.estimate.pseudo_likelihood import pseudo_peak
 from jaxmc.estimate.reference_point import MonteCarloLikelihood, Status, search
@@ -86,7 +87,7 @@ class _Simulator(NamedTuple):
 
     def conformed(self, model: Any, data: PyTree) -> PyTree:
         """The observations in the dtypes of the draws."""
-        first = jax.tree.map(lambda x: x[0], data)
+        first = take(data, 0)
         if self.kernel is None:
             like = jax.eval_shape(lambda: models.exact_draw(model, jax.random.key(0), first)[0])
         else:
@@ -95,7 +96,7 @@ class _Simulator(NamedTuple):
 
     def __call__(self, key: Array, model: Any, data: PyTree, record: Any) -> tuple[PyTree, Array]:
         """The records of all draws, chain after chain, and whether they are valid."""
-        first, total = jax.tree.map(lambda x: x[0], data), self.chains * self.draws
+        first, total = take(data, 0), self.chains * self.draws
         if self.kernel is None:
 
             def one(key: Array) -> tuple[PyTree, Array]:
@@ -193,7 +194,7 @@ def _fit(
 ) -> tuple[Any, ...]:
     start, total = fitting.space.unconstrain(fitting.start), simulator.chains * simulator.draws
     data = simulator.conformed(fitting.model_at(start), fitting.data)
-    statistics, combine = factored(fitting.log_weight, start, jax.tree.map(lambda x: x[0], data))
+    statistics, combine = factored(fitting.log_weight, start, take(data, 0))
     observed = jax.vmap(statistics)(data)
     inputs.require_memory(
         8 * total * (size_of(observed) // fitting.observations) * (len(start) + 2)

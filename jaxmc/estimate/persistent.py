@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, take
 from jaxmc.core.checks import count
 from jaxmc.core.errors import SamplingError, SamplingWarning
 from jaxmc.core.info import Info
@@ -148,7 +148,7 @@ class PersistentChains(Struct):
 
     def _sensitivity(self, target: TargetLike) -> tuple[PyTree, Sensitivity]:
         draws = jax.tree.map(lambda x: x[:, None], self.position)
-        one = jax.tree.map(lambda x: x[0], self.position)
+        one = take(self.position, 0)
         bound = inputs.bind_target(inputs.gather_target(target, (), None), one)
         return draws, Sensitivity.at(bound, draws)
 

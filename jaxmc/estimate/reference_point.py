@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree, select
+from jaxmc.core.arrays import Array, PyTree, select, take
 from jaxmc.estimate.newton import inverse, maximise
 
 _NEWTON_STEPS = 25
@@ -64,7 +64,7 @@ class MonteCarloLikelihood(NamedTuple):
             return self.combine(at, one) - self.combine(self.reference, one)
 
         # Less a common term, so that large statistics do not cancel in the derivatives.
-        first = jax.tree.map(lambda x: x[0], self.observed)
+        first = take(self.observed, 0)
         return jax.vmap(log_ratio)(statistics) - log_ratio(first)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import logsumexp
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, traced_once
+from jaxmc.core.arrays import Array, PyTree, is_traced, take, traced_once
 from jaxmc.core.layered import copies
 from jaxmc.core.path import Path
 from jaxmc.core.program import compiled
@@ -82,7 +82,7 @@ def _stage(job: Job, swarm: Particles, steps: Array, ess_share: Any) -> tuple[Pa
     )
     parents = jax.vmap(systematic)(noise.uniform[:, 0], log_weights)
     parents = (parents + slopes.shape[1] * jnp.arange(chains)[:, None]).ravel()
-    states = jax.tree.map(lambda x: x[parents], swarm.states)
+    states = take(swarm.states, parents)
 
     rows, start = swarm.tuner.rows, number * steps
     stage = jnp.where(number == 0, int(Stage.ROUGH), int(Stage.FIT))

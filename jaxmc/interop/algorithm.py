@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.info import Info
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, require_kernel
 from jaxmc.core.optional import optional
 from jaxmc.core.target import TargetLike
 from jaxmc.run.inputs import gather_target
@@ -28,8 +28,7 @@ def to_blackjax(
         kernel: Any kernel.
         target, args, constraints: As for `sample`.
     """
-    if not isinstance(kernel, Kernel):
-        raise ValueError(f"kernel must be a Kernel, such as jaxmc.NUTS(); got {kernel!r}.")
+    require_kernel(kernel)
     bound = gather_target(target, args, constraints)
 
     def init(position: PyTree, rng_key: Array | None = None) -> Any:

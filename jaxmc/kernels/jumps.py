@@ -14,13 +14,13 @@ from jaxmc.core.cache import Cache
 from jaxmc.core.errors import Problem
 from jaxmc.core.info import Fault, Info, totals
 from jaxmc.core.position import precision
-from jaxmc.core.random import Noise, NoiseShape
+from jaxmc.core.random import Noise, NoiseShape, choose
 from jaxmc.core.target import Point, Target
 from jaxmc.core.tuner import Tuner
 from jaxmc.kernels.euclidean import EuclideanKernel, RealKernel
 from jaxmc.kernels.gradient.nuts import NUTS
 from jaxmc.tuning.jumps import JumpTuner, ModeMap
-from jaxmc.tuning.reference import choose, most_components
+from jaxmc.tuning.reference import most_components
 
 # A mode with this share of the fitted mass must be entered this often for its weight to be known.
 _HEAVY, _LEAST_ENTRIES = 0.02, 10
@@ -142,8 +142,8 @@ class ModeJumps(RealKernel):
             )
         view, terms = target.unconstrained(state.position, has_gradient), mixture.log_terms(here)
         source, goal = (
-            choose(noise.uniform[0], terms),
-            choose(noise.uniform[1], mixture.log_weights),
+            choose(noise.uniform[0], jax.nn.softmax(terms)),
+            choose(noise.uniform[1], jax.nn.softmax(mixture.log_weights)),
         )
         scores = jnp.where(noise.uniform[2] < 0.5, noise.normal, mixture.scores(source, here))
         proposal = view.evaluate(mixture.placed(goal, scores))

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.checks import count
-from jaxmc.core.random import seed_words
+from jaxmc.core.random import as_key
 from jaxmc.markov.inputs import as_matrix, as_vector
 
 # An estimated ratio counts as under 1 if it is this many standard errors under it.
@@ -88,8 +88,7 @@ def estimate_drift(
         change = after / here - 1
         return here, after.min(), change.mean(), change.std(ddof=1)
 
-    key = jax.random.wrap_key_data(seed_words(key), impl="threefry2x32")
-    found = jax.lax.map(at_point, (jax.random.split(key, len(small_set)), points))
+    found = jax.lax.map(at_point, (jax.random.split(as_key(key), len(small_set)), points))
     here, lowest, change, spread = (np.asarray(x, np.float64) for x in found)
     _checked_heights(np.fmin(here, lowest))
     if not (finite := np.isfinite([here, change, spread]).all(0)).all():

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxmc.core.accept import METROPOLIS, Rule
+from jaxmc.core.checks import require_choice
 from jaxmc.markov.inputs import as_matrix, as_weights, require_size
 
 # The rule sees arrays of this one length, so that JAX compiles its operations once.
@@ -99,8 +100,7 @@ def gibbs(
         blocks: Each is an axis, or a tuple of axes that are redrawn together. Axes that are left
             out stay fixed. `None` is every axis, one at a time.
     """
-    if scan not in _SCANS:
-        raise ValueError(f"scan must be one of {_SCANS}; got {scan!r}.")
+    require_choice("scan", scan, _SCANS)
     require_size(np.size(joint))
     joint = as_weights(joint, "joint")
     given = range(joint.ndim) if blocks is None else blocks

@@ -18,14 +18,14 @@ from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.checks import count
 from jaxmc.core.conditioned import Conditioned
 from jaxmc.core.kernel import Atom, Kernel
-from jaxmc.core.random import Noise, NoiseShape, noise_from_key
+from jaxmc.core.random import Noise, NoiseShape, as_key, noise_from_key
 from jaxmc.core.target import Point, Target, TargetLike
 from jaxmc.kernels.gibbs.gibbs import Conditional
 from jaxmc.kernels.metropolis.hastings import MetropolisHastings
 from jaxmc.run.entries import entry_names
 from jaxmc.run.inputs import gather_target
 from jaxmc.testing.comparison import Snapshot, Verdict, compare, require_rate, strongest
-from jaxmc.testing.invariance import LEAST_CHAINS, as_key
+from jaxmc.testing.invariance import LEAST_CHAINS
 
 _PLACES, _SWEEPS_BETWEEN = 3, 3
 _ANCHORS, _STEPS = 256, 48

@@ -10,10 +10,10 @@ from jax import lax
 
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.checks import count
-from jaxmc.core.kernel import Kernel
+from jaxmc.core.kernel import Kernel, require_kernel
 from jaxmc.core.layered import Ensemble, Extended, Layered, start_of
 from jaxmc.core.position import as_arrays
-from jaxmc.core.random import seed_words
+from jaxmc.core.random import as_key
 from jaxmc.core.target import Point, Target, TargetLike
 from jaxmc.run.entries import entry_names, flat_entries
 from jaxmc.run.inputs import gather_target
@@ -55,8 +55,7 @@ def check_invariance(
         AssertionError: The kernel is wrong. The message says what changed.
     """
     require_rate(false_alarm)
-    if not isinstance(kernel, Kernel):
-        raise ValueError(f"kernel must be a Kernel, such as jaxmc.NUTS(); got {kernel!r}.")
+    require_kernel(kernel)
     target, steps = gather_target(target, args, constraints), count("steps", steps, 1)
     draw_key, step_key = jax.random.split(as_key(key))
     if callable(exact):
@@ -89,11 +88,6 @@ def check_invariance(
     for i in np.flatnonzero(varies & ~moved):
         raise AssertionError(f"{name} never moved '{names[i]}', in any chain.")
     return verdict
-
-
-def as_key(key: int | Array) -> Array:
-    """A typed key from a seed or any key."""
-    return jax.random.wrap_key_data(seed_words(key), impl="threefry2x32")
 
 
 def run_chains(

@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import Array
+from jaxmc.core.arrays import Array, lookup
 from jaxmc.tours.insertion import detours, inserted
-from jaxmc.tours.two_opt import lookup
 
 
 def completed(distances: Array, partial: Array, others: Array, window: int) -> Array:

@@ -9,9 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.core.arrays import Array
+from jaxmc.core.arrays import Array, lookup
 from jaxmc.core.lockstep import repeat
-from jaxmc.tours.two_opt import lookup
 
 
 def build_order(distances: Any) -> Array:

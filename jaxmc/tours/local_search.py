@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import Array
+from jaxmc.core.arrays import Array, lookup
 from jaxmc.core.lockstep import any_chain
-from jaxmc.tours.two_opt import lookup, reversed_between
+from jaxmc.tours.two_opt import reversed_between
 
 _NEIGHBOURS, _BRIDGES, _SHORT_SEGMENT, _MOVES_PER_CITY = 8, 5, 3, 10
 

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arrays import AnyArray, Array, is_traced, namespace
-from jaxmc.core.checks import count
+from jaxmc.core.checks import count, require_choice
 from jaxmc.core.errors import SamplingWarning
-from jaxmc.core.random import seed_words
+from jaxmc.core.random import as_key
 from jaxmc.core.struct import Struct
 from jaxmc.estimate.anneal import anneal
 from jaxmc.run.sample import sample
@@ -73,11 +73,10 @@ def solve(
         polish: Whether 2-opt and Or-opt moves shorten each finished tour, and each large outline.
         progress: As for `sample`.
     """
-    if method not in ("ladder", "anneal"):
-        raise ValueError(f"method must be 'ladder' or 'anneal'; got {method!r}.")
+    require_choice("method", method, ("ladder", "anneal"))
     if not (isinstance(effort, int | float | np.number) and 0 < effort <= _MAX_EFFORT):
         raise ValueError(f"effort must be above 0 and at most {_MAX_EFFORT}; got {effort!r}.")
-    key, window = seed_words(key), count("window", window, 0, _MAX_WINDOW)
+    key, window = as_key(key), count("window", window, 0, _MAX_WINDOW)
     matrix = distance_matrix(coordinates, distances)
     if len(matrix) <= 3:
         tours: AnyArray = np.arange(len(matrix), dtype=np.int32)[None]
@@ -148,9 +147,7 @@ def _completions(
     if polish and size > _SMALL_OUTLINE:
         outlines = _polished(distances[:size, :size], outlines)
     others = jnp.tile(jnp.arange(size, len(distances), dtype=jnp.int32), (copies, len(outlines), 1))
-    shuffled = jax.random.permutation(
-        jax.random.wrap_key_data(key, impl="threefry2x32"), others, -1, independent=True
-    )
+    shuffled = jax.random.permutation(key, others, -1, independent=True)
     others = shuffled.at[0].set(others[0]).reshape(copies * len(outlines), -1)
     pairs = jnp.tile(outlines, (copies, 1)), others
     return lax.map(

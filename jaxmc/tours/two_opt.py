@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.core.arrays import AnyArray, Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, lookup
 from jaxmc.core.cache import Cache
 from jaxmc.core.checks import count
 from jaxmc.core.info import Info
@@ -93,11 +93,6 @@ def reversed_between(tour: Array, low: Array, high: Array) -> Array:
     """The tour with its places from `low` to `high`, both included, in reverse."""
     places = jnp.arange(len(tour), dtype=jnp.int32)
     return lookup(tour, jnp.where((places >= low) & (places <= high), low + high - places, places))
-
-
-def lookup(table: AnyArray, *indices: AnyArray) -> Array:
-    """`table[indices]` for indices that are in range, without the checks that cost more."""
-    return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _stretch(first: Array, second: Array, size: Any) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, select, traced_once
+from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, select, take, traced_once
 from jaxmc.core.block import Block
 from jaxmc.core.conditioned import Conditioned
 from jaxmc.core.coverage import real_block
@@ -70,14 +70,14 @@ class CompositeTuner(Tuner):
 
     def begin(self, seed: Array, target: Target, states: Point, exact: bool) -> tuple[Self, PyTree]:
         positions, cost = states.position, jnp.int32(0)
-        if not exact and (real := real_block(self.kernel, _first(positions))):
+        if not exact and (real := real_block(self.kernel, take(positions, 0))):
             positions, cost = _joint_starts(seed, target, real, positions)
 
         def begin_part(atom: Atom, tuner: Tuner) -> Tuner:
-            own = Conditioned.within(target, atom.blocks, _first(positions))[0]
+            own = Conditioned.within(target, atom.blocks, take(positions, 0))[0]
             return tuner.begin(seed, own, _observe(atom, tuner, target, positions), exact=True)[0]
 
-        atoms, one = self.kernel.atoms(), _first(positions)
+        atoms, one = self.kernel.atoms(), take(positions, 0)
         sizes = [size_of(Conditioned.within(target, atom.blocks, one)[1]) for atom in atoms]
         tuner = self.replace(tuners={i: tuner for i, tuner in self.tuners.items() if sizes[i]})
         tuner = tuner._updated(begin_part)
@@ -96,7 +96,7 @@ class CompositeTuner(Tuner):
             ran = ~jnp.isnan(own.acceptance_rate)
             chains = len(ran)
             stand_ins = jnp.nonzero(ran, size=chains)[0][jnp.arange(chains) % ran.sum()]
-            learned = tuner.after_step(jax.tree.map(lambda x: x[stand_ins], own))
+            learned = tuner.after_step(take(own, stand_ins))
             return jax.tree.map(
                 lambda new, old: old if new is old else select(ran.any(), new, old), learned, tuner
             )
@@ -107,7 +107,7 @@ class CompositeTuner(Tuner):
         def remember(atom: Atom, tuner: Tuner) -> Tuner:
             observe = traced_once(functools.partial(_observe, atom, tuner, target, states.position))
             blank = jax.tree.map(jnp.zeros_like, observe.eval_shape())
-            own = Conditioned.within(target, atom.blocks, _first(states.position))[0]
+            own = Conditioned.within(target, atom.blocks, take(states.position, 0))[0]
             return tuner.after_row(row, own, lax.cond(self.is_fitting, observe, lambda: blank))
 
         return self._updated(remember)
@@ -117,7 +117,7 @@ class CompositeTuner(Tuner):
         positions = positions if is_traced(positions) else jax.tree.map(np.asarray, positions)
 
         def fit(atom: Atom, tuner: Tuner) -> Tuner:
-            own, position = Conditioned.within(target, atom.blocks, _first(positions))
+            own, position = Conditioned.within(target, atom.blocks, take(positions, 0))
             points = Point(jax.tree.map(lambda x: x[None], position), None)
             return tuner.after_window(own, points, window)
 
@@ -144,10 +144,6 @@ class CompositeTuner(Tuner):
         return self.replace(kernel=self.kernel.with_atoms(iter(kernels)), tuners=tuners)
 
 
-def _first(positions: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x[0], positions)
-
-
 def _observe(atom: Atom, tuner: Tuner, target: Target, positions: PyTree) -> Point:
     """What a part's tuner sees of each chain, given the rest of that chain's position."""
     return jax.vmap(lambda x: tuner.observe(*Conditioned.within(target, atom.blocks, x)))(positions)
@@ -157,7 +153,7 @@ def _joint_starts(
     seed: Array, target: Target, real: Block, positions: PyTree
 ) -> tuple[PyTree, Array]:
     """Optimise the real leaves together. Block by block, a scale would collapse on its effects."""
-    one = _first(positions)
+    one = take(positions, 0)
     view = richest_view(Conditioned.of(target, real, one), real.get(one))
     given = jax.vmap(view.space.unconstrain)(real.get(positions))
     starts = find_starts(seed, view, given, exact=False)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace
+from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, take
 from jaxmc.core.info import Info
 from jaxmc.core.program import Options, call
 from jaxmc.core.struct import static
@@ -69,7 +69,7 @@ class DefaultTuner(WrappingTuner):
         return Window(0, steps, -(-steps // self.rows), Stage.LAST_FIT)
 
     def begin(self, seed: Array, target: Target, states: Point, exact: bool) -> tuple[Self, PyTree]:
-        view = richest_view(target, jax.tree.map(lambda x: x[0], states.position))
+        view = richest_view(target, take(states.position, 0))
         starts = find_starts(seed, view, states.coordinates, exact, scout=True)
         tuner = self.around(self.inner.started(starts, states)).replace(
             own_gradients=jnp.int32(0),
@@ -186,14 +186,14 @@ class DefaultTuner(WrappingTuner):
 def _search(
     seed: Array, target: Target, states: Point, seen: Spot
 ) -> tuple[ModeMap, Starts, PyTree]:
-    view = richest_view(target, jax.tree.map(lambda x: x[0], states.position))
+    view = richest_view(target, take(states.position, 0))
     modes, starts = map_modes(seed, view, states.coordinates, seen)
     return modes, starts, jax.vmap(view.space.constrain)(starts.coordinates)[0]
 
 
 def _rises_outwards(target: Target, states: Point) -> Array:
     """Whether every chain's largest coordinate is denser a thousand times further out."""
-    view = target.unconstrained(jax.tree.map(lambda x: x[0], states.position), gradient=False)
+    view = target.unconstrained(take(states.position, 0), gradient=False)
 
     def rises(x: Array) -> Array:
         here, there = (view.evaluate(y) for y in (x, x.at[jnp.argmax(abs(x))].multiply(1e3)))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree, full_precision, is_traced, namespace
+from jaxmc.core.arrays import Array, PyTree, full_precision, is_traced, namespace, take
 from jaxmc.core.info import Fault, Info
 from jaxmc.core.program import call
 from jaxmc.core.struct import static
@@ -80,7 +80,7 @@ class EuclideanTuner(Tuner):
         return _DRAWS_PER_WARMUP * self.kernel.steps_per_draw(len(self.scale))
 
     def begin(self, seed: Array, target: Target, states: Point, exact: bool) -> tuple[Self, PyTree]:
-        view = richest_view(target, jax.tree.map(lambda x: x[0], states.position))
+        view = richest_view(target, take(states.position, 0))
         starts = find_starts(seed, view, states.coordinates, exact)
         positions = (
             states.position if exact else jax.vmap(view.space.constrain)(starts.coordinates)[0]
@@ -90,7 +90,7 @@ class EuclideanTuner(Tuner):
     def started(self, starts: Starts, states: Point) -> Self:
         """The first settings, from what the search found. Only the shapes of `states` count."""
         (chains, size), dtype = states.coordinates.shape, states.coordinates.dtype
-        state = jax.tree.map(lambda x: x[0], states)
+        state = take(states, 0)
         form = Form.from_shape(self.kernel.metric, size)
         chains = min(chains, max(_HISTORY_CHAINS, min(size, MAYBE_DENSE)))
         history = jnp.zeros((history_rows(chains, size), chains, size), dtype)
@@ -260,7 +260,7 @@ def history_rows(chains: int, size: int) -> int:
 
 def _gradients_at(target: Target, positions: PyTree, draws: Array, rows: Array) -> tuple[Any, Any]:
     """For a kernel without gradients: those at the first `rows` of the draws, and their number."""
-    view = richest_view(target, jax.tree.map(lambda x: x[0], positions))
+    view = richest_view(target, take(positions, 0))
     if not isinstance(view, Differentiated):
         return None, 0
     of_row: Callable[[Array], Array] = jax.vmap(lambda x: view.evaluate(x).gradient)

@@ -5,7 +5,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, select
+from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, select, take
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.info import Info
 from jaxmc.core.program import call
@@ -28,7 +28,7 @@ class SimulationTuner(EuclideanTuner):
     """Finds starts on the target's `guide`, and fits the metric to the draws alone."""
 
     def begin(self, seed: Array, target: Any, states: Point, exact: bool) -> tuple[Self, PyTree]:
-        first = jax.tree.map(lambda x: x[0], states)
+        first = take(states, 0)
         guide = target.guide(first.position) or _leashed(target.known, first.coordinates)
         tuner = self.replace(kernel=self.kernel.replace(stage=jnp.int32(Stage.ROUGH)))
         return super(SimulationTuner, tuner).begin(seed, guide, states, exact)
@@ -67,7 +67,7 @@ class AnchorTuner(SimulationTuner):
     def begin(self, seed: Array, target: Any, states: Point, exact: bool) -> tuple[Self, PyTree]:
         tuner, positions = super().begin(seed, target, states, exact)
         if "anchor" in self.unset:
-            anchor = jax.tree.map(lambda x: x[0], positions)
+            anchor = take(positions, 0)
             tuner = tuner.replace(kernel=tuner.kernel.replace(anchor=anchor))
         return tuner, positions
 
@@ -105,7 +105,7 @@ class DoublingTuner(SimulationTuner):
     sums: Any = None
 
     def begin(self, seed: Array, target: Any, states: Point, exact: bool) -> tuple[Self, PyTree]:
-        sweep = target.inspected(jax.tree.map(lambda x: x[0], states.position), self.kernel.sweep)
+        sweep = target.inspected(take(states.position, 0), self.kernel.sweep)
         steps = jnp.int32(_FIRST_SWEEPS * sweep if "steps" in self.unset else self.kernel.steps)
         tuner = self.replace(
             kernel=self.kernel.replace(steps=steps, rival_steps=steps, bias_score=jnp.zeros(())),

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree, full_precision, select
+from jaxmc.core.arrays import Array, PyTree, full_precision, select, take
 from jaxmc.core.errors import SamplingError
+from jaxmc.core.random import choose
 from jaxmc.core.struct import Struct
 from jaxmc.core.target import Differentiated, Point, Target, Unconstrained, richest_view
 from jaxmc.diagnostics.superchains import superchain_size
 from jaxmc.tuning.climbing import Spot, values_at
 from jaxmc.tuning.modes import hills
-from jaxmc.tuning.reference import FittedReference, choose, defended, fit_mixture
+from jaxmc.tuning.reference import FittedReference, defended, fit_mixture
 from jaxmc.tuning.starts import Starts
 from jaxmc.tuning.wrapping import NestedTuner
 
@@ -63,7 +64,7 @@ def map_modes(
 
     turns = jnp.arange(len(given)) // superchain_size(len(given))
     picks = (0.5 + _GOLDEN * turns.astype(given.dtype)) % 1
-    chosen = jax.vmap(choose, (0, None))(picks, mixture.log_weights)
+    chosen = jax.vmap(choose, (0, None))(picks, jax.nn.softmax(mixture.log_weights))
     precisions = (mixture.inverses**2).sum(1) if mixture.inverses.ndim == 3 else mixture.inverses**2
     scale = jnp.where(is_used[:, None], shares[:, None] * precisions, 0).sum(0) ** -0.5
     return modes, Starts(spots.coordinates[chosen], scale, cost.astype(jnp.int32))
@@ -92,7 +93,7 @@ class JumpTuner(NestedTuner):
         if self.kernel.modes is not None:
             inner, positions = self.inner.begin(seed, target, states, exact)
             return self.around(inner), positions
-        view = richest_view(target, jax.tree.map(lambda x: x[0], states.position))
+        view = richest_view(target, take(states.position, 0))
         if not isinstance(view, Differentiated):
             raise SamplingError(
                 "ModeJumps finds modes by the gradient, and JAX cannot differentiate this density. "

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.accept import METROPOLIS
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace
+from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, take
 from jaxmc.core.info import Info
 from jaxmc.core.layered import Members
 from jaxmc.core.struct import static
@@ -57,7 +57,7 @@ class LadderTuner(Tuner):
         return max(self.inner_length, _STEPS_PER_RUNG * states.size)
 
     def begin(self, seed: Array, target: Target, states: Any, exact: bool) -> tuple[Self, PyTree]:
-        first = jax.tree.map(itemgetter(0), states)
+        first = take(states, 0)
         kernel, cost = self.kernel.resolved(target, first.position), jnp.int32(0)
         positions = jax.vmap(lambda state: state.start.positions)(states)
         is_near = jnp.bool_(False)

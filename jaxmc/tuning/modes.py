@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.core.arrays import Array
+from jaxmc.core.arrays import Array, take
 from jaxmc.core.random import Noise, NoiseShape, draw_noise
 from jaxmc.core.target import Unconstrained
 from jaxmc.tuning.climbing import CLIMB_STEPS, Spot, climb, is_close, probe, rounding, values_at
@@ -125,6 +125,6 @@ def hills(view: Unconstrained, spots: Spot, most: int) -> tuple[Array, Spot, Arr
         claim,
         (jnp.int32(0), rows, jnp.isfinite(spots.value), numbers),
     )
-    modes = jax.tree.map(lambda x: x[chosen], spots)
+    modes = take(spots, chosen)
     values = jnp.where(jnp.arange(most) < count, modes.value, -jnp.inf)
     return chosen, modes._replace(value=values), numbers

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree, namespace
+from jaxmc.core.arrays import Array, PyTree, namespace, take
 from jaxmc.core.info import Info
 from jaxmc.core.layered import Members
 from jaxmc.core.struct import static
@@ -51,7 +51,7 @@ class PopulationTuner(MembersTuner):
             # in the same wrong shares, and R-hat would not show it.
             own = min(max(_STARTS // chains, 1), members)
             rows = own * np.arange(chains)[:, None] + np.arange(members) % own
-            starts = jax.tree.map(lambda x: x[rows], found)
+            starts = take(found, rows)
             positions = jax.vmap(lambda x: self.kernel.scattered(target, x))(starts)
         scale = usual_scale(size) if self.tunes_scale else self.kernel.scale
         tuner = self.replace(

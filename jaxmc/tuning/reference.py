@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jax.nn import logsumexp
 
-from jaxmc.core.arrays import Array, PyTree, full_precision, matmul
+from jaxmc.core.arrays import Array, PyTree, full_precision, matmul, take
 from jaxmc.core.path import BaseReference
 from jaxmc.core.position import precision
-from jaxmc.core.random import Noise, NoiseShape, draw_noise
+from jaxmc.core.random import Noise, NoiseShape, choose, draw_noise
 from jaxmc.core.target import Point, Target, Unconstrained
 from jaxmc.tuning.climbing import Spot, evaluate
 from jaxmc.tuning.modes import find_modes
@@ -72,7 +72,7 @@ class FittedReference(BaseReference):
 
     def draw(self, noise: Noise) -> Array:
         """One draw, in the coordinates."""
-        return self.placed(choose(noise.uniform[0], self.log_weights), noise.normal)
+        return self.placed(choose(noise.uniform[0], jax.nn.softmax(self.log_weights)), noise.normal)
 
     def placed(self, component: Array, scores: Array) -> Array:
         """The coordinates that have these standard scores under one component."""
@@ -96,7 +96,7 @@ def fit_reference(
     """The reference, this many starts at its modes, and the gradients that it cost."""
     mixture, spots, cost = fit_mixture(seed, view, given)
     picks = _noise(seed, 0, starts, NoiseShape(uniforms=1, dtype=given.dtype)).uniform[:, 0]
-    chosen = jax.vmap(choose, (0, None))(picks, mixture.log_weights)
+    chosen = jax.vmap(choose, (0, None))(picks, jax.nn.softmax(mixture.log_weights))
     return defended(mixture), spots.coordinates[chosen], cost
 
 
@@ -155,12 +155,6 @@ def _times(factor: Array, vector: Array) -> Array:
     return factor * vector if factor.ndim == 1 else jnp.sum(factor * vector, 1)
 
 
-def choose(uniform: Array, log_weights: Array) -> Array:
-    """An index, in proportion to the weights."""
-    edges = jnp.cumsum(jax.nn.softmax(log_weights))
-    return jnp.sum(uniform * edges[-1] > edges[:-1])
-
-
 def _upright(mean: Array, scale: Array, is_dense: bool) -> FittedReference:
     """One component of weight one, along the coordinate axes."""
     factor, inverse = (jnp.diag(x) if is_dense else x for x in (scale, 1 / scale))
@@ -175,7 +169,7 @@ def _improved(
     As for a metric, draws and gradients are given the same spread. For a normal mode that is exact
     in one step. The weights are masses here, not yet normalised.
     """
-    old, size = jax.tree.map(lambda x: x[index], mixture), normals.shape[1]
+    old, size = take(mixture, index), normals.shape[1]
     is_dense = old.factors.ndim == 2
     if is_dense:
         root = jnp.linalg.cholesky(normals.T @ normals / len(normals))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, take
 from jaxmc.core.block import Block
 from jaxmc.core.conditioned import Conditioned
 from jaxmc.core.target import Point, Target, Unconstrained
@@ -55,6 +55,6 @@ def find_unbounded(target: Target, real: Block, first: Point, states: Point) -> 
     # Other coordinates may rightly be wider than the one at fault.
     suspects = jax.lax.top_k(distance, min(len(distance), 8))[1]
     found = jnp.zeros(len(distance), bool).at[suspects].set(jax.lax.map(never_falls, suspects))
-    one = jax.tree.map(lambda x: x[0], first.position)
+    one = take(first.position, 0)
     by_leaf = [part.any() for part in view(one).space.split(found)]
     return jnp.array(real.put([False] * len(jax.tree.leaves(one)), by_leaf))

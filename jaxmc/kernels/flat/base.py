@@ -14,7 +14,7 @@ from jaxmc.core.errors import Problem, SamplingError
 from jaxmc.core.info import Fault, Info
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.layered import Ensemble, Members, copies, plain
-from jaxmc.core.position import as_arrays, precision
+from jaxmc.core.position import as_arrays, is_boolean, precision
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.reweighted import require_general
 from jaxmc.core.struct import static
@@ -143,10 +143,8 @@ class FlatHistogram(Kernel):
             return self
         if own := getattr(target, "kernel_under_bias", lambda by: None)(self.by):
             return self.replace(kernel=own)
-        is_boolean = all(x.dtype.kind == "b" for x in jax.tree.leaves(as_arrays(position)))
-        return self.replace(
-            kernel=BitFlip() if is_boolean else RandomWalk(target_acceptance=_ACCEPTANCE)
-        )
+        general = RandomWalk(target_acceptance=_ACCEPTANCE)
+        return self.replace(kernel=BitFlip() if is_boolean(as_arrays(position)) else general)
 
     def tuner(self) -> Tuner:
         return FlatTuner.of(self)

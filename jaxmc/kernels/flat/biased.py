@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree, full_precision
+from jaxmc.core.arrays import Array, PyTree, full_precision, lookup
 from jaxmc.core.lockstep import repeat
 from jaxmc.core.reweighted import Reweighted
 from jaxmc.core.target import as_scalar
@@ -45,14 +45,14 @@ class Biased(Reweighted):
         # `jnp.searchsorted` does the same, with operations that keep a CPU's loop in pieces.
         def halve(done: Array, found: Array) -> Array:
             further = found + (2 ** (depth - 1) >> done)
-            return jnp.where(entry(edges, further - 1) < value, further, found)
+            return jnp.where(lookup(edges, further - 1) < value, further, found)
 
         found = repeat(depth, halve, jnp.zeros(value.shape, jnp.int32))
         return jnp.where(jnp.isnan(value), self.nowhere, found)
 
     def bias_of(self, bins: Array) -> Array:
         """The bias of each bin. Walkers are let into `nowhere`, so that the fault is seen."""
-        return entry(jnp.append(self.bias, self.bias.min()), bins)
+        return lookup(jnp.append(self.bias, self.bias.min()), bins)
 
     def terms(self, position: PyTree) -> Binned:
         log_density = self.function(position)
@@ -69,6 +69,4 @@ def bin_value(by: Any, position: PyTree) -> Array:
         return as_scalar(by(lax.stop_gradient(position)), "by", position)
 
 
-def entry(table: Array, index: Any) -> Array:
-    """`table[index]`, without the checks, for indices that are known to be in range."""
-    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+entry = lookup

@@ -3,10 +3,9 @@
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
-from jaxmc.core.arrays import AnyArray, Array, PyTree
+from jaxmc.core.arrays import AnyArray, Array, PyTree, take
 from jaxmc.core.devices import over_devices
 from jaxmc.core.info import Info, summed
 from jaxmc.core.kernel import Kernel, noise_driven
@@ -84,5 +83,5 @@ class Each(Crowd):
         )
         rate = None if infos.acceptance_rate is None else jnp.mean(infos.acceptance_rate)
         # One walker's statistics, with the rate of all, are what the kernel is tuned by.
-        last = jax.tree.map(lambda x: x[-1], infos).replace(acceptance_rate=rate, log_density=None)
+        last = take(infos, -1).replace(acceptance_rate=rate, log_density=None)
         return Moved(members, notes, members.terms.bin, Info(rate, parts=(last,), **summed(infos)))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arrays import AnyArray, Array, is_traced, namespace
-from jaxmc.core.checks import require
+from jaxmc.core.checks import require, require_choice
 from jaxmc.core.info import Info
 from jaxmc.core.target import Target
 from jaxmc.kernels.flat.base import FlatHistogram
@@ -149,8 +149,7 @@ class WangLandau(Additive):
 
     def validate(self) -> None:
         super().validate()
-        if self.schedule not in SCHEDULES:
-            raise ValueError(f"schedule must be one of {SCHEDULES}; got {self.schedule!r}.")
+        require_choice("schedule", self.schedule, SCHEDULES)
         for name in ("flatness", "final_gain"):
             require(name, getattr(self, name), "one number in (0, 1)", _within(0, 1))
 

@@ -14,11 +14,11 @@ from jaxmc.core.block import Block, BlockKey
 from jaxmc.core.cache import Cache, catch_up
 from jaxmc.core.conditioned import Conditioned
 from jaxmc.core.coverage import require_full_coverage
-from jaxmc.core.info import Info, totals
+from jaxmc.core.info import Info, not_run, totals
 from jaxmc.core.kernel import Atom, Kernel, VisitingKernel, noise_driven
 from jaxmc.core.lockstep import any_chain
 from jaxmc.core.position import as_arrays, precision, size_of, widened
-from jaxmc.core.random import Noise, NoiseShape
+from jaxmc.core.random import Noise, NoiseShape, choose
 from jaxmc.core.target import Point, Target, TargetLike
 from jaxmc.core.tuner import Tuner
 from jaxmc.tuning.composite import CompositeTuner
@@ -165,8 +165,7 @@ class Composite(VisitingKernel):
     def _visit_one(
         self, uniform: Array, shares: list[Noise], target: Target, point: Point
     ) -> tuple[Point, Info]:
-        edges = jnp.cumsum(jnp.asarray(self._probabilities, uniform.dtype))
-        choice = jnp.sum(uniform * edges[-1] >= edges[:-1])
+        choice = choose(uniform, jnp.asarray(self._probabilities, uniform.dtype))
         point, cost = catch_up(self.cache, target, point)
         parts, rates = [], []
         for i, noise in enumerate(shares):
@@ -191,10 +190,7 @@ class Composite(VisitingKernel):
 def _if_chosen(chosen: Array, visit: Any, point: Point) -> tuple[Point, Info]:
     """Under `vmap`, `lax.switch` would run every part. This skips one that no chain chose."""
     visit = traced_once(visit)  # traced once, although its shapes are needed first
-    blank = jax.tree.map(
-        lambda x: jnp.full(x.shape, jnp.nan if x.dtype.kind == "f" else 0, x.dtype),
-        visit.eval_shape(point)[1],
-    )
+    blank = not_run(visit.eval_shape(point)[1])
     return lax.cond(
         any_chain(chosen),
         lambda: select(chosen, visit(point), (point, blank)),

@@ -10,6 +10,7 @@ import numpy as np
 from jaxmc.core.arrays import Array, PyTree, full_precision
 from jaxmc.core.block import BlockKey
 from jaxmc.core.cache import Cache
+from jaxmc.core.checks import require_choice, require_functions
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Kernel, VisitingKernel
 from jaxmc.core.position import as_arrays, cast_like, matched, widened
@@ -50,8 +51,7 @@ class Gibbs(Composite):
 
     def validate(self) -> None:
         super().validate()
-        if self.scan not in SCANS:
-            raise ValueError(f"scan must be one of {', '.join(SCANS)}; got {self.scan!r}.")
+        require_choice("scan", self.scan, SCANS)
 
     @property
     def parts(self) -> Sequence[Kernel]:
@@ -90,8 +90,7 @@ class Conditional(VisitingKernel):
     knows_target: ClassVar[bool] = True
 
     def validate(self) -> None:
-        if not callable(self.draw):
-            raise ValueError(f"draw must be callable; got {self.draw!r}.")
+        require_functions(draw=self.draw)
 
     @property
     def cache(self) -> Cache:

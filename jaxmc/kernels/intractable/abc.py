@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxmc.core.accept import accept_or_reject
 from jaxmc.core.arrays import Array, PyTree, full_precision, namespace, select
-from jaxmc.core.checks import require
+from jaxmc.core.checks import require, require_functions
 from jaxmc.core.errors import Problem, SamplingError
 from jaxmc.core.info import Breakdown, Fault, Info
 from jaxmc.core.kernel import Kernel
@@ -20,12 +20,7 @@ from jaxmc.core.random import Noise
 from jaxmc.core.struct import Struct, static
 from jaxmc.core.target import Point, Target, as_scalar
 from jaxmc.core.tuner import Stage
-from jaxmc.kernels.intractable.base import (
-    SimulatedTarget,
-    SimulatingKernel,
-    as_data,
-    require_functions,
-)
+from jaxmc.kernels.intractable.base import SimulatedTarget, SimulatingKernel, as_data
 from jaxmc.tuning.intractable import JumpTuner
 
 WHY_NO_DERIVATIVE = (

@@ -128,7 +128,7 @@ class AuxiliaryKernel(SimulatingKernel):
                 model = model.scaled(is_wanted.astype(jax.tree.leaves(at)[0].dtype))
             return self.draw(key, model, target.data)
 
-        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(draw))
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(draw))
         return lax.cond(any_chain(is_wanted), draw, lambda: blank)
 
 

@@ -122,10 +122,3 @@ def as_data(data: Any) -> PyTree:
     if not sum(map(np.size, jax.tree.leaves(data))):
         raise ValueError(f"data has no numbers in it: {data!r}.")
     return as_arrays(data)
-
-
-def require_functions(**functions: Any) -> None:
-    """Raise unless each is callable."""
-    for name, function in functions.items():
-        if not callable(function):
-            raise ValueError(f"{name} must be a function; got {function!r:.80}.")

@@ -17,7 +17,7 @@ from jax.flatten_util import ravel_pytree
 from jaxmc.core.arrays import Array, PyTree, full_precision, is_traced
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel
-from jaxmc.core.position import matched, size_of
+from jaxmc.core.position import is_boolean, matched, size_of
 from jaxmc.core.target import as_target
 from jaxmc.kernels.gibbs.discrete import BitFlip
 
@@ -91,7 +91,7 @@ def kernel_for(model: Any, x: PyTree, for_reals: Kernel) -> Kernel:
     """A kernel that simulates data like `x`. Raises if their support cannot be told."""
     if kernel := own_kernel(model):
         return kernel
-    if _is_boolean(x):
+    if is_boolean(x):
         return BitFlip()
     leaves = jax.tree.leaves(on_host(x))
     if all(leaf.dtype.kind == "f" for leaf in leaves) and (
@@ -105,7 +105,7 @@ def kernel_for(model: Any, x: PyTree, for_reals: Kernel) -> Kernel:
 
 
 def has_pseudo_likelihood(model: Any, x: PyTree) -> bool:
-    return hasattr(model, "log_pseudo_likelihood") or (_is_boolean(x) and size_of(x) <= MOST_FLIPS)
+    return hasattr(model, "log_pseudo_likelihood") or (is_boolean(x) and size_of(x) <= MOST_FLIPS)
 
 
 def log_pseudo_likelihood(model: Any, x: PyTree) -> Array:
@@ -119,7 +119,3 @@ def log_pseudo_likelihood(model: Any, x: PyTree) -> Array:
 
     others = lax.map(flipped, jnp.arange(flat.size), batch_size=min(flat.size, _FLIPS_AT_ONCE))
     return jax.nn.log_sigmoid(log_weight(model, x) - others).sum()
-
-
-def _is_boolean(x: PyTree) -> bool:
-    return all(leaf.dtype == bool for leaf in jax.tree.leaves(x))

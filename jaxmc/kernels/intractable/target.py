@@ -6,16 +6,13 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 
 from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.checks import require_functions
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.layered import plain
 from jaxmc.core.position import as_arrays
 from jaxmc.core.target import Target
 from jaxmc.kernels.intractable import models
-from jaxmc.kernels.intractable.base import (
-    SimulatedTarget,
-    as_data,
-    require_functions,
-)
+from jaxmc.kernels.intractable.base import SimulatedTarget, as_data
 
 
 class Intractable(SimulatedTarget):

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.accept import METROPOLIS, Rule, accept_or_reject, guard
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, take
 from jaxmc.core.checks import count
 from jaxmc.core.info import Info, faults_at
-from jaxmc.core.random import Noise, NoiseShape
+from jaxmc.core.random import Noise, NoiseShape, choose
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Target, Unconstrained
 from jaxmc.kernels.metropolis.hastings import MetropolisHastings
@@ -96,9 +96,8 @@ def _try_several(
 
     tries = (len(seeds) + 1) // 2
     points, log_weights = weighed(seeds[:tries], state)
-    shares = jnp.cumsum(jax.nn.softmax(log_weights))
-    choice = jnp.sum(shares[:-1] < uniforms[1] * shares[-1])
-    proposal = jax.tree.map(lambda x: x[choice], points)
+    choice = choose(uniforms[1], jax.nn.softmax(log_weights))
+    proposal = take(points, choice)
     # The reference points are drawn around the proposal, and the current point is one of them.
     back = jnp.append(weighed(seeds[tries:], proposal)[1], -log_weights[choice])
     log_ratio = jax.nn.logsumexp(log_weights) - jax.nn.logsumexp(back)

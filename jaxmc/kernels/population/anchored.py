@@ -13,12 +13,12 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.accept import accept_or_reject
-from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.arrays import Array, PyTree, is_traced, lookup, take
 from jaxmc.core.cache import Cache, catch_up
 from jaxmc.core.checks import require
 from jaxmc.core.devices import over_devices
 from jaxmc.core.errors import SamplingError
-from jaxmc.core.info import Info, summed, totals
+from jaxmc.core.info import Info, not_run, summed, totals
 from jaxmc.core.kernel import noise_driven, require_start
 from jaxmc.core.layered import Members, copies, plain
 from jaxmc.core.position import as_arrays, precision
@@ -27,7 +27,7 @@ from jaxmc.core.target import Point, Target, TargetLike, Unconstrained, as_targe
 from jaxmc.core.tuner import Tuner
 from jaxmc.kernels.euclidean import EuclideanKernel
 from jaxmc.kernels.metropolis.random_walk import RandomWalk
-from jaxmc.kernels.population.base import Population, PopulationKernel, take
+from jaxmc.kernels.population.base import Population, PopulationKernel
 from jaxmc.kernels.population.span import affine_rank, spread
 from jaxmc.tuning.population import PopulationTuner
 
@@ -172,7 +172,7 @@ class AnchoredKernel(PopulationKernel):
                 jax.vmap(lambda noise, x, anchor: kernel.along_line(noise, view, x, anchor)),
                 take(lines.rows(members), share),
                 halves[moving],
-                anchors.at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False),
+                lookup(anchors, chosen),
             )
             infos.append(info)
             costs.append(cost)
@@ -215,10 +215,7 @@ class AnchoredKernel(PopulationKernel):
             shape = local.noise_shape(target, take(points.position, -1)).times(members)
             return move(noise_from_key(noise.key, shape))
 
-        idle = jax.tree.map(
-            lambda x: jnp.full(x.shape, jnp.nan if x.dtype.kind == "f" else 0, x.dtype),
-            lent.eval_shape()[1:],
-        )
+        idle = not_run(lent.eval_shape()[1:])
         return lax.cond(self.warming_up, lent, lambda: (points, *idle))
 
 

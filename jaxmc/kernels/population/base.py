@@ -1,11 +1,8 @@
 """What the kernels share whose members all follow the user's target."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import jax
-import jax.numpy as jnp
-
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import PyTree
 from jaxmc.core.checks import count
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel
@@ -65,14 +62,3 @@ class PopulationKernel(Kernel):
         size = sum(target.space(plain(position)).sizes)
         default = position.size if isinstance(position, Members) else 2 * size + 32
         return self.members or default, size
-
-
-def take(tree: PyTree, index: Any) -> PyTree:
-    """These entries of the first axis of every leaf."""
-    return jax.tree.map(lambda x: x[index], tree)
-
-
-def roulette(uniform: Array, shares: Array) -> Array:
-    """An index, drawn in proportion to these shares."""
-    totals = jnp.cumsum(shares)
-    return jnp.argmax((totals >= uniform * totals[-1]) & (shares > 0))

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.arrays import Array
+from jaxmc.core.arrays import Array, take
 from jaxmc.core.checks import count
 from jaxmc.core.info import Info
 from jaxmc.core.lockstep import repeat
@@ -13,7 +13,6 @@ from jaxmc.core.metric import Metric
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Target, Unconstrained
 from jaxmc.kernels.gradient.mala import MALA
-from jaxmc.kernels.population.base import take
 from jaxmc.kernels.population.snooker import Snooker
 
 _MAX_ASCENTS = 1024

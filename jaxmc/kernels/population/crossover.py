@@ -8,14 +8,13 @@ from jax import lax
 from jax.nn import logsumexp
 
 from jaxmc.core.accept import METROPOLIS
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, take
 from jaxmc.core.lockstep import repeat
 from jaxmc.core.path import Path
 from jaxmc.core.position import size_of
-from jaxmc.core.random import Noise, NoiseShape
+from jaxmc.core.random import Noise, NoiseShape, choose
 from jaxmc.core.struct import Struct
 from jaxmc.kernels.population import snooker
-from jaxmc.kernels.population.base import roulette, take
 from jaxmc.kernels.population.masks import by_leaf, segments
 from jaxmc.tuning.population import usual_scale
 
@@ -60,7 +59,7 @@ class Breeding(Struct):
         # The choice of anchor does not read any mover, so it needs no correction.
         others = (rung[half:] + shift) % rungs
         shares = _shares(self._log_fitness(members)[others])
-        anchors = others[jax.vmap(roulette, (0, None))(choices.uniform[:half], shares)]
+        anchors = others[jax.vmap(choose, (0, None))(choices.uniform[:half], shares)]
 
         def move(noise: Noise, beta: Array, member: Any, anchor: Array) -> tuple[Any, Any]:
             view = self._view(beta, member)
@@ -77,7 +76,7 @@ class Breeding(Struct):
     def _cross_pair(self, uniforms: Array, members: Any, cuts: int | None) -> tuple[Any, Array]:
         (first, second, decision), rungs = uniforms[:3], len(self.betas)
         fitness = self._log_fitness(members)
-        fitter = roulette(first, _shares(fitness))
+        fitter = choose(first, _shares(fitness))
         pair = jnp.stack([fitter, (fitter + 1 + (second * (rungs - 1)).astype(int)) % rungs])
         betas, parents = self.betas[pair], take(members, pair)
         size = size_of(_genes(parents)) // 2

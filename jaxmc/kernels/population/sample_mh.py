@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.accept import accept_or_reject
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, take
 from jaxmc.core.checks import count
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import require_start
 from jaxmc.core.layered import copies, plain
 from jaxmc.core.position import cast_like, matched, precision
-from jaxmc.core.random import Noise, NoiseShape
+from jaxmc.core.random import Noise, NoiseShape, choose
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Target, TargetLike, as_scalar, as_target
 from jaxmc.kernels.metropolis.hastings import Independence
-from jaxmc.kernels.population.base import Population, PopulationKernel, roulette, take
+from jaxmc.kernels.population.base import Population, PopulationKernel
 
 
 class SampleMH(PopulationKernel):
@@ -110,4 +110,4 @@ def replacement(misfits: Array, candidate: Array, uniform: Array) -> tuple[Array
     # The least is masked, since subtracting it would cancel.
     kept = jnp.where(jnp.arange(len(misfits)) == least, 0, shares).sum()
     rest = jnp.logaddexp(jnp.log(kept), jnp.maximum(candidate, misfits.min()) - top)
-    return jnp.log(shares.sum()) - rest, roulette(uniform, shares)
+    return jnp.log(shares.sum()) - rest, choose(uniform, shares)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.accept import accept_or_reject
 from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.checks import require_functions
 from jaxmc.core.info import Fault, Info
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.position import as_arrays, cast_like, matched, precision, widened
@@ -32,8 +33,7 @@ class ExactSlice(Kernel):
     knows_target: ClassVar[bool] = True
 
     def validate(self) -> None:
-        if not callable(self.draw):
-            raise ValueError(f"draw must be callable; got {self.draw!r}.")
+        require_functions(draw=self.draw)
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
         position = as_arrays(position)

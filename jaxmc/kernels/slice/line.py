@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxmc.core.accept import guard
 from jaxmc.core.arrays import Array, PyTree, select
-from jaxmc.core.checks import is_count, require
+from jaxmc.core.checks import is_count, require, require_choice
 from jaxmc.core.info import Fault, Info, faults_at
 from jaxmc.core.random import Noise, NoiseShape, threefry, unit_interval
 from jaxmc.core.target import Point, Target, Unconstrained
@@ -69,8 +69,7 @@ class Slice(TickingKernel):
 
     def validate(self) -> None:
         super().validate()
-        if self.along not in ("coordinates", "directions"):
-            raise ValueError(f"along must be 'coordinates' or 'directions'; got {self.along!r}.")
+        require_choice("along", self.along, ("coordinates", "directions"))
         require(
             "max_steps",
             self.max_steps,

@@ -10,14 +10,14 @@ import numpy as np
 
 from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, select
 from jaxmc.core.cache import Cache
-from jaxmc.core.checks import count, require
+from jaxmc.core.checks import count, require, require_choice
 from jaxmc.core.coverage import real_block
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.info import Fault, Info, totals
 from jaxmc.core.kernel import Kernel, noise_driven
 from jaxmc.core.layered import Extended, Members, plain
 from jaxmc.core.path import Path, as_reference
-from jaxmc.core.position import precision, size_of
+from jaxmc.core.position import is_boolean, precision, size_of
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.reweighted import require_general
 from jaxmc.core.struct import static
@@ -79,8 +79,7 @@ class LadderKernel(Kernel):
                 )
         if self.rungs is not None:
             count("rungs", self.rungs, 2, _MAX_RUNGS)
-        if self.spacing not in RULES:
-            raise ValueError(f"spacing must be one of {', '.join(RULES)}; got {self.spacing!r}.")
+        require_choice("spacing", self.spacing, RULES)
         require("hottest", self.hottest, "in [0, 1)", lambda x: x.ndim == 0 and 0 <= x < 1)
         if self.hottest is not None and self.reference is not None:
             raise ValueError("hottest is for a ladder with no reference; with one it begins at 0.")
@@ -112,7 +111,7 @@ class LadderKernel(Kernel):
             return self
         general = (
             BitFlip()
-            if _is_boolean(position.stacked if isinstance(position, Extended) else position)
+            if is_boolean(position.stacked if isinstance(position, Extended) else position)
             else NUTS()
         )
         return self.replace(kernel=target.default_kernel() or general)
@@ -153,7 +152,7 @@ class LadderKernel(Kernel):
     def log_mass_at_zero(self, target: Target, position: PyTree) -> Any:
         """The log normaliser at `beta = 0`, or `None` if there may be none."""
         known = self.path(target).log_mass_at_zero
-        return size_of(position) * math.log(2) if known is None and _is_boolean(position) else known
+        return size_of(position) * math.log(2) if known is None and is_boolean(position) else known
 
     def normalizer_estimates(
         self, target: Target, position: PyTree, betas: Any, log_normalizers: Any
@@ -221,7 +220,3 @@ def cold_info(cold: Info, everywhere: Info) -> Info:
     faults = None if everywhere.faults is None else everywhere.faults & _FAULTS_OF_ANY_RUNG
     found = totals(cold.replace(num_gradients=None), Info(faults=faults))
     return Info(cold.acceptance_rate, num_gradients=everywhere.num_gradients, **found)
-
-
-def _is_boolean(position: PyTree) -> bool:
-    return all(jnp.result_type(leaf) == jnp.bool_ for leaf in jax.tree.leaves(position))

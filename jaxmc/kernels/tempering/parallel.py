@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree, namespace
+from jaxmc.core.arrays import Array, PyTree, lookup, namespace, take
+from jaxmc.core.checks import require_choice
 from jaxmc.core.devices import over_devices
 from jaxmc.core.errors import Problem
 from jaxmc.core.info import Info, summed, totals
@@ -67,8 +68,7 @@ class ParallelTempering(LadderKernel):
 
     def validate(self) -> None:
         super().validate()
-        if self.swaps not in SWAPS:
-            raise ValueError(f"swaps must be one of {', '.join(SWAPS)}; got {self.swaps!r}.")
+        require_choice("swaps", self.swaps, SWAPS)
 
     def conform(self, target: Target, position: PyTree) -> PyTree:
         if isinstance(position, Members):
@@ -119,12 +119,10 @@ class ParallelTempering(LadderKernel):
         )
         others = Info(**summed(infos))
         if drawn:
-            hottest, cost = self.draw_rung(
-                for_draw, target, jax.tree.map(lambda x: x[0], state.members)
-            )
+            hottest, cost = self.draw_rung(for_draw, target, take(state.members, 0))
             members = jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs]), hottest, members)
             others = Info(**totals(others, cost))
-        info = cold_info(jax.tree.map(lambda x: x[-1], infos), others)
+        info = cold_info(take(infos, -1), others)
         return state.replace(members=members), info.replace(parts=infos)
 
     def exchange(self, uniforms: Array, target: Target, state: Replicas) -> tuple[Replicas, Array]:
@@ -136,7 +134,7 @@ class ParallelTempering(LadderKernel):
         else:
             order = swaps.even_odd(uniforms, betas, slopes, state.is_odd)
         members, headings, slopes = jax.tree.map(
-            lambda x: x.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False),
+            lambda x: lookup(x, order),
             (state.members, state.headings, slopes),
         )
         rung = jnp.arange(len(betas))
@@ -155,7 +153,7 @@ class ParallelTempering(LadderKernel):
 
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
         slopes, trips, xp = info.extras["slopes"], info.extras["round_trips"], namespace(info)
-        one = jax.tree.map(lambda x: x[0], states)
+        one = take(states, 0)
         betas = xp.asarray(self.ladder(target, one.start) if self.betas is None else self.betas)
         chances = xp.exp(xp.minimum(swap_log_ratios(betas, slopes), 0))
         rates = chances.mean((0, 1), float)  # NumPy's float32 sums stall after 2**24 draws

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.accept import METROPOLIS
-from jaxmc.core.arrays import Array, PyTree, namespace, select
+from jaxmc.core.arrays import Array, PyTree, namespace, select, take
 from jaxmc.core.checks import require
 from jaxmc.core.errors import Problem, SamplingError
 from jaxmc.core.info import Info, totals
@@ -167,7 +167,7 @@ class SimulatedTempering(LadderKernel):
         return state.replace(rung=rung, is_odd=~state.is_odd & (state.rungs > 2))
 
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
-        xp, one = namespace(info), jax.tree.map(lambda x: x[0], states)
+        xp, one = namespace(info), take(states, 0)
         betas = xp.asarray(self.ladder(target, one.start) if self.betas is None else self.betas)
         slopes, crossings = info.extras["slope"][..., None], info.extras["crossings"]
         constants = self._constants(betas)

@@ -11,7 +11,7 @@ from jax.scipy.special import logit
 from jaxmc.core.accept import guard
 from jaxmc.core.arrays import Array, PyTree, select
 from jaxmc.core.cache import Cache, catch_up
-from jaxmc.core.checks import require
+from jaxmc.core.checks import require, require_choice
 from jaxmc.core.errors import Problem, SamplingError
 from jaxmc.core.info import Info, faults_at, totals
 from jaxmc.core.kernel import Kernel, Pilot, noise_driven
@@ -78,8 +78,7 @@ class DynamicWeighting(WeightedKernel):
         if not (isinstance(self.between, Kernel | None) or self.between == "same"):
             raise ValueError(f"between must be a Kernel, 'same' or None; got {self.between!r}.")
         self._ordinary.validate()
-        if self.rule not in ("R", "Q"):
-            raise ValueError(f"rule must be 'R' or 'Q'; got {self.rule!r}.")
+        require_choice("rule", self.rule, ("R", "Q"))
         require("growth", self.growth, "over 1, and finite", lambda x: (x > 1) & (x < np.inf))
 
     @property

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import AnyArray, Array, PyTree, is_traced, namespace
+from jaxmc.core.arrays import AnyArray, Array, PyTree, is_traced, namespace, take
 from jaxmc.core.checks import require
 from jaxmc.core.errors import Problem
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Kernel, Pilot
 from jaxmc.core.position import precision
-from jaxmc.core.random import Noise
+from jaxmc.core.random import Noise, choose
 from jaxmc.core.target import Target, TargetLike
 from jaxmc.kernels.tempering.simulated import AtRung, OnLadder, SimulatedTempering
 from jaxmc.kernels.weighted.base import WeightedKernel
@@ -140,7 +140,7 @@ class TemperedDynamicWeighting(WeightedKernel, SimulatedTempering):
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
         xp, extras = namespace(info), info.extras
         rungs, crossings = extras["rung"], extras["crossings"]
-        one = jax.tree.map(lambda x: x[0], states)
+        one = take(states, 0)
         cold = xp.where(rungs == states.rungs - 1, extras["log_weight"], -xp.inf)
         return self.weight_estimates(cold, extras["is_capped"]) | {
             "betas": xp.asarray(self.ladder(target, one.start)),
@@ -174,7 +174,6 @@ def neighbour_proposal(rungs: int) -> np.ndarray:
 
 def propose_rung(uniform: Array, chances: AnyArray, rung: Array) -> tuple[Array, Array]:
     """A rung from one row of the chances, and `log q(back) - log q(forth)`."""
-    edges = jnp.asarray(namespace(chances).cumsum(chances, 1), uniform.dtype)[rung]
-    other = jnp.sum(uniform * edges[-1] >= edges[:-1], dtype=jnp.int32)
     chances = jnp.asarray(chances, uniform.dtype)
+    other = choose(uniform, chances[rung])
     return other, jnp.log(chances[other, rung] / chances[rung, other])
