@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxmc.core.arrays import AnyArray, namespace
 from jaxmc.core.checks import require
+from jaxmc.diagnostics.normalizers import log_total
 
 
 class Thermodynamics(NamedTuple):
@@ -60,9 +61,3 @@ def thermodynamics(log_g: Any, energies: Any, beta: Any, log_count: Any = None) 
     return Thermodynamics(
         log_normalizer[..., 0], mean, beta**2 * variance, log_normalizer[..., 0] + beta * mean
     )
-
-
-def log_total(logs: AnyArray) -> AnyArray:
-    """The log of the sum of exponentials over the last axis, which is kept."""
-    xp, top = namespace(logs), logs.max(-1, keepdims=True)
-    return top + xp.log(xp.exp(logs - top).sum(-1, keepdims=True))

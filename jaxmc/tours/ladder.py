@@ -18,7 +18,7 @@ from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Target, TargetLike
 from jaxmc.core.tuner import Stage, Tuner, Window
-from jaxmc.kernels.tempering.simulated import AtRung
+from jaxmc.kernels.tempering.simulated import AtRung, rung_shares
 from jaxmc.kernels.weighted.base import WeightedKernel
 from jaxmc.kernels.weighted.tempered import neighbour_proposal, propose_rung
 from jaxmc.tours.insertion import partial_length, resized, restricted
@@ -79,15 +79,13 @@ class BuildUp(WeightedKernel):
     is_weighted: Any = dataclasses.field(default=True, repr=False)
 
     takes_extended: ClassVar[bool] = True
+    array_fields: ClassVar[tuple[str, ...]] = ("heating", "log_constants")
 
     def __post_init__(self) -> None:
         if self.sizes is not None:
             sizes = tuple(count("Each of sizes", size) for size in np.atleast_1d(self.sizes))
             vars(self).update(sizes=sizes)
-        for name in ("heating", "log_constants"):
-            if (given := getattr(self, name)) is not None:
-                vars(self)[name] = namespace(given).asarray(given)
-        self.validate()
+        super().__post_init__()
 
     def validate(self) -> None:
         super().validate()
@@ -120,9 +118,7 @@ class BuildUp(WeightedKernel):
         model, rungs = as_salesman(target, self), len(self._sizes(target))
         if not isinstance(position, AtRung):
             return model.conform(position)
-        rung = namespace(position.rung).asarray(position.rung)
-        require("rung", rung, f"from 0 to {rungs - 1}", lambda x: np.isin(x, range(rungs)))
-        return AtRung(model.conform(position.position), rung.astype(np.int32))
+        return position.conformed(model.conform, rungs)
 
     def init(self, target: TargetLike, position: PyTree) -> Any:
         model = as_salesman(target, self)
@@ -182,7 +178,7 @@ class BuildUp(WeightedKernel):
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
         xp, extras = namespace(info), info.extras
         top = xp.where(extras["rung"] == states.rungs - 1, extras["log_weight"], -xp.inf)
-        shares = xp.stack([(extras["rung"] == i).mean() for i in range(states.rungs)])
+        shares = rung_shares(extras["rung"], states.rungs)
         return self.weight_estimates(top, extras["is_capped"]) | {"rung_shares": shares}
 
     def findings(self, estimates: dict[str, Any]) -> list[Problem]:

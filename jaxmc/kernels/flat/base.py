@@ -20,7 +20,7 @@ from jaxmc.core.reweighted import require_general
 from jaxmc.core.struct import static
 from jaxmc.core.target import Target, TargetLike, as_target
 from jaxmc.core.tuner import Tuner
-from jaxmc.diagnostics.thermodynamics import log_total
+from jaxmc.diagnostics.normalizers import log_total
 from jaxmc.kernels.flat import report
 from jaxmc.kernels.flat.biased import Biased, bin_value
 from jaxmc.kernels.flat.crowd import Crowd, Each
@@ -77,13 +77,7 @@ class FlatHistogram(Kernel):
     frozen: bool = static(default=False, kw_only=True)
 
     takes_extended: ClassVar[bool] = True
-    _arrays: ClassVar[tuple[str, ...]] = ("edges", "log_constants", "frequencies")
-
-    def __post_init__(self) -> None:
-        for name in self._arrays:
-            if (value := getattr(self, name, None)) is not None:
-                vars(self)[name] = namespace(value).asarray(value)
-        self.validate()
+    array_fields: ClassVar[tuple[str, ...]] = ("edges", "log_constants", "frequencies")
 
     def validate(self) -> None:
         if self.kernel is not None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmc.core.arrays import AnyArray, namespace
 from jaxmc.core.errors import Problem
-from jaxmc.diagnostics.thermodynamics import log_total
+from jaxmc.diagnostics.normalizers import log_total
 from jaxmc.kernels.flat.learning import Learning
 
 _MAX_ERROR, _MAX_VISIT_GAP = 0.25, 0.4

@@ -1,12 +1,12 @@
 """Compositions and mixtures of kernels."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import is_traced, namespace
+from jaxmc.core.arrays import is_traced
 from jaxmc.core.checks import require
 from jaxmc.core.kernel import Kernel
 from jaxmc.kernels.gibbs.composite import Composite
@@ -52,10 +52,11 @@ class Mixture(Composite):
     kernels: tuple[Kernel, ...]
     weights: Any
 
+    array_fields: ClassVar[tuple[str, ...]] = ("weights",)
+
     def __init__(self, *kernels: Kernel, weights: Any = None) -> None:
-        weights = None if weights is None else namespace(weights).asarray(weights)
         vars(self).update(kernels=kernels, weights=weights)
-        self.validate()
+        self.__post_init__()
 
     def validate(self) -> None:
         super().validate()

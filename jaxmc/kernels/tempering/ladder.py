@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, select
+from jaxmc.core.arrays import AnyArray, Array, PyTree, is_traced, namespace, select, take
 from jaxmc.core.cache import Cache
 from jaxmc.core.checks import count, require, require_choice
 from jaxmc.core.coverage import real_block
@@ -63,11 +63,11 @@ class LadderKernel(Kernel):
     rung_kernels: Any = dataclasses.field(default=None, kw_only=True, repr=False)
 
     takes_extended: ClassVar[bool] = True
+    array_fields: ClassVar[tuple[str, ...]] = ("betas",)
 
     def __post_init__(self) -> None:
-        betas = None if self.betas is None else namespace(self.betas).asarray(self.betas)
-        vars(self).update(betas=betas, reference=as_reference(self.reference))
-        self.validate()
+        vars(self).update(reference=as_reference(self.reference))
+        super().__post_init__()
 
     def validate(self) -> None:
         if self.kernel is not None:
@@ -149,22 +149,26 @@ class LadderKernel(Kernel):
         hottest = jnp.asarray(hottest, even.dtype)
         return jnp.where(hottest > 0, hottest ** (1 - even), even)
 
+    def ladder_of(self, target: Target, states: Any) -> AnyArray:
+        """The inverse temperatures of a run that ended in these states `[chain, ...]`."""
+        betas = self.ladder(target, take(states, 0).start) if self.betas is None else self.betas
+        return namespace(states, betas).asarray(betas)
+
     def log_mass_at_zero(self, target: Target, position: PyTree) -> Any:
         """The log normaliser at `beta = 0`, or `None` if there may be none."""
         known = self.path(target).log_mass_at_zero
         return size_of(position) * math.log(2) if known is None and is_boolean(position) else known
 
     def normalizer_estimates(
-        self, target: Target, position: PyTree, betas: Any, log_normalizers: Any
+        self, target: Target, position: PyTree, betas: Any, log_normalizers: Any, mcse: Any
     ) -> dict[str, Any]:
         """The rungs' log normalisers, less the cold one's, and the evidence if they give it."""
         found, base = {"log_normalizers": log_normalizers}, self.log_mass_at_zero(target, position)
         if base is None or not (is_traced(betas) or betas[0] == 0):
             return found
         xp = namespace(betas, log_normalizers)
-        return found | {
-            "log_evidence": xp.where(betas[0] == 0, base - log_normalizers[0], xp.nan)[()]
-        }
+        log_evidence = xp.where(betas[0] == 0, base - log_normalizers[0], xp.nan)[()]
+        return found | {"log_evidence": log_evidence, "log_evidence_mcse": mcse}
 
     def conform_one(self, target: Target, position: PyTree) -> PyTree:
         """`conform` for one position of the user's."""

@@ -109,9 +109,12 @@ class ParallelTempering(LadderKernel):
         def move(kernel: Any, noise: Noise, beta: Array, member: Any) -> tuple[Any, Info]:
             return self.move_rung(kernel or shared, noise, target, beta, member)
 
-        size = 2**30 if self.path(target).is_scaled else size_of(state.position)
+        # A model that is tempered through its parameters lays out its own arrays.
+        mapped: Any = jax.vmap(move)
+        if not self.path(target).is_scaled:
+            mapped = functools.partial(map_members, move, size=size_of(state.position))
         members, infos = over_devices(
-            functools.partial(map_members, move, size=size),
+            mapped,
             self.rung_kernels,
             for_moves.rows(len(betas) - drawn),
             betas[drawn:],
@@ -153,18 +156,15 @@ class ParallelTempering(LadderKernel):
 
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
         slopes, trips, xp = info.extras["slopes"], info.extras["round_trips"], namespace(info)
-        one = take(states, 0)
-        betas = xp.asarray(self.ladder(target, one.start) if self.betas is None else self.betas)
+        betas, one = self.ladder_of(target, states), take(states.position, 0)
         chances = xp.exp(xp.minimum(swap_log_ratios(betas, slopes), 0))
         rates = chances.mean((0, 1), float)  # NumPy's float32 sums stall after 2**24 draws
-        log_normalizers, error = stepping_stones(betas, slopes)
-        found = {
+        return {
             "betas": betas,
             "swap_rates": rates,
             "barrier": (1 - rates).sum(),
             "round_trips": (trips[:, -1] - trips[:, 0]).sum(),
-        } | self.normalizer_estimates(target, one.position, betas, log_normalizers)
-        return found | {"log_evidence_mcse": error} if "log_evidence" in found else found
+        } | self.normalizer_estimates(target, one, betas, *stepping_stones(betas, slopes))
 
     def findings(self, estimates: dict[str, Any]) -> list[Problem]:
         rates, betas, trips = (estimates[name] for name in ("swap_rates", "betas", "round_trips"))

@@ -1,14 +1,15 @@
 """Simulated tempering."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.accept import METROPOLIS
-from jaxmc.core.arrays import Array, PyTree, namespace, select, take
+from jaxmc.core.arrays import AnyArray, Array, PyTree, namespace, select, take
 from jaxmc.core.checks import require
 from jaxmc.core.errors import Problem, SamplingError
 from jaxmc.core.info import Info, totals
@@ -18,6 +19,7 @@ from jaxmc.core.position import precision
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.struct import static
 from jaxmc.core.target import Target, TargetLike, as_target
+from jaxmc.diagnostics.normalizers import from_rung_chances
 from jaxmc.kernels.tempering.ladder import LadderKernel, cold_info
 from jaxmc.kernels.tempering.parallel import ParallelTempering
 
@@ -34,6 +36,12 @@ class AtRung(Extended):
     @property
     def stacked(self) -> PyTree:
         return jax.tree.map(lambda x: namespace(x).asarray(x)[None], self.position)
+
+    def conformed(self, conform: Callable[[PyTree], PyTree], rungs: int) -> "AtRung":
+        """This start on a ladder of so many rungs, with `conform` applied to its position."""
+        rung = namespace(self.rung).asarray(self.rung)
+        require("rung", rung, f"from 0 to {rungs - 1}", lambda x: np.isin(x, range(rungs)))
+        return AtRung(conform(self.position), rung.astype(np.int32))
 
 
 class OnLadder(Layered):
@@ -75,7 +83,7 @@ class SimulatedTempering(LadderKernel):
     does badly where that does. Its other settings are those of `LadderKernel`.
 
     `Result.estimates` has "betas", "rung_shares", "crossings" and "log_normalizers", and
-    "log_evidence" if the ladder begins at a known law.
+    "log_evidence" and "log_evidence_mcse" if the ladder begins at a known law.
 
     Attributes:
         log_constants: The guess at each rung's log normaliser. A rung is visited in proportion to
@@ -84,10 +92,7 @@ class SimulatedTempering(LadderKernel):
 
     log_constants: Any = dataclasses.field(default=None, kw_only=True)
 
-    def __post_init__(self) -> None:
-        if (given := self.log_constants) is not None:
-            vars(self).update(log_constants=namespace(given).asarray(given))
-        super().__post_init__()
+    array_fields: ClassVar[tuple[str, ...]] = ("betas", "log_constants")
 
     def validate(self) -> None:
         super().validate()
@@ -100,9 +105,7 @@ class SimulatedTempering(LadderKernel):
             raise SamplingError(f"{type(self).__name__} has one state, so it takes no Members.")
         if not isinstance(position, AtRung):
             return self.conform_one(target, position)
-        rung, rungs = namespace(position.rung).asarray(position.rung), self.num_rungs(position)
-        require("rung", rung, f"from 0 to {rungs - 1}", lambda x: np.isin(x, range(rungs)))
-        return AtRung(self.conform_one(target, position.position), rung.astype(np.int32))
+        return position.conformed(lambda x: self.conform_one(target, x), self.num_rungs(position))
 
     def init(self, target: TargetLike, position: PyTree) -> Any:
         target = as_target(target)
@@ -167,20 +170,19 @@ class SimulatedTempering(LadderKernel):
         return state.replace(rung=rung, is_odd=~state.is_odd & (state.rungs > 2))
 
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
-        xp, one = namespace(info), take(states, 0)
-        betas = xp.asarray(self.ladder(target, one.start) if self.betas is None else self.betas)
-        slopes, crossings = info.extras["slope"][..., None], info.extras["crossings"]
-        constants = self._constants(betas)
-        # The chance of each rung given the state varies less than the rung itself.
-        logs = xp.where(betas == 0, 0, betas * slopes.astype(float if xp is np else slopes.dtype))
-        chances = xp.exp(logs - constants - (logs - constants).max(-1, keepdims=True))
-        logs = constants + xp.log((chances / chances.sum(-1, keepdims=True)).mean((0, 1)))
-        found = {
-            "betas": betas,
-            "rung_shares": (info.extras["rung"][..., None] == xp.arange(len(betas))).mean((0, 1)),
+        found, one = self.visit_estimates(target, states, info), take(states.position, 0)
+        betas, constants = found["betas"], self._constants(found["betas"])
+        normalizers = from_rung_chances(betas, constants, info.extras["slope"])
+        return found | self.normalizer_estimates(target, one, betas, *normalizers)
+
+    def visit_estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
+        """The ladder, and how the chains moved along it."""
+        crossings = info.extras["crossings"]
+        return {
+            "betas": self.ladder_of(target, states),
+            "rung_shares": rung_shares(info.extras["rung"], states.rungs),
             "crossings": (crossings[:, -1] - crossings[:, 0]).sum(),
         }
-        return found | self.normalizer_estimates(target, one.position, betas, logs - logs[-1])
 
     def findings(self, estimates: dict[str, Any]) -> list[Problem]:
         shares, crossings = estimates["rung_shares"], estimates["crossings"]
@@ -208,3 +210,8 @@ class SimulatedTempering(LadderKernel):
             *self.rung_noise(target, position),
             NoiseShape(uniforms=2, dtype=precision(position)),
         ]
+
+
+def rung_shares(visited: AnyArray, rungs: int) -> AnyArray:
+    """The share of the steps `[chain, draw]` that each rung had."""
+    return (visited[..., None] == np.arange(rungs)).mean((0, 1))

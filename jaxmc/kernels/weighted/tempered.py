@@ -1,13 +1,13 @@
 """Simulated tempering whose rung moves are weighted."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import AnyArray, Array, PyTree, is_traced, namespace, take
+from jaxmc.core.arrays import AnyArray, Array, PyTree, is_traced, namespace
 from jaxmc.core.checks import require
 from jaxmc.core.errors import Problem
 from jaxmc.core.info import Info
@@ -71,10 +71,7 @@ class TemperedDynamicWeighting(WeightedKernel, SimulatedTempering):
 
     rung_proposal: Any = dataclasses.field(default=None, kw_only=True)
 
-    def __post_init__(self) -> None:
-        if (given := self.rung_proposal) is not None:
-            vars(self).update(rung_proposal=namespace(given).asarray(given))
-        super().__post_init__()
+    array_fields: ClassVar[tuple[str, ...]] = ("betas", "log_constants", "rung_proposal")
 
     def validate(self) -> None:
         super().validate()
@@ -139,14 +136,9 @@ class TemperedDynamicWeighting(WeightedKernel, SimulatedTempering):
 
     def estimates(self, target: Target, states: Any, info: Info) -> dict[str, Any]:
         xp, extras = namespace(info), info.extras
-        rungs, crossings = extras["rung"], extras["crossings"]
-        one = take(states, 0)
-        cold = xp.where(rungs == states.rungs - 1, extras["log_weight"], -xp.inf)
-        return self.weight_estimates(cold, extras["is_capped"]) | {
-            "betas": xp.asarray(self.ladder(target, one.start)),
-            "rung_shares": xp.stack([(rungs == i).mean() for i in range(states.rungs)]),
-            "crossings": (crossings[:, -1] - crossings[:, 0]).sum(),
-        }
+        cold = xp.where(extras["rung"] == states.rungs - 1, extras["log_weight"], -xp.inf)
+        found = self.visit_estimates(target, states, info)
+        return found | self.weight_estimates(cold, extras["is_capped"])
 
     def findings(self, estimates: dict[str, Any]) -> list[Problem]:
         return self.weight_findings(estimates) + super().findings(estimates)
