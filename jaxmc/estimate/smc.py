@@ -108,16 +108,8 @@ def smc(
                 "density and the data, or use a reference that overlaps the target."
             )
     positions, info, report, counts, log_density = outputs
-    space = target.space(one)
-    evidence = Evidence(
-        start=report,
-        counts=Counts(*counts),
-        unbounded=np.zeros(len(space.names), bool),
-        log_density=log_density,
-        names=space.names,
-        steps=steps * particles,
-        fixed=space.fixed_entries(one) if record is None else (),
-    )
+    evidence = Evidence.at_start(report, target, one, record, steps * particles)
+    evidence = evidence.replace(counts=Counts(*counts), log_density=log_density)
     if record is None and (digest := getattr(target, "digest", None)):
         evidence = evidence.replace(digest=jax.vmap(jax.vmap(digest))(positions))
     draws = positions if record is None else jax.vmap(jax.vmap(record))(positions)
