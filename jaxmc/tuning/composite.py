@@ -157,5 +157,5 @@ def _joint_starts(
     view = richest_view(Conditioned.of(target, real, one), real.get(one))
     given = jax.vmap(view.space.unconstrain)(real.get(positions))
     starts = find_starts(seed, view, given, exact=False)
-    found = jax.vmap(view.space.constrain)(starts.coordinates)[0]
+    found = starts.positions(view)
     return real.put(positions, found), starts.num_gradients.astype(jnp.int32)

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,9 +14,11 @@ from jaxmc.core.target import Point, Target, richest_view
 from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.tuning.climbing import Spot
 from jaxmc.tuning.jumps import JumpTuner, ModeMap, map_modes
+from jaxmc.tuning.mixing import persistence
+from jaxmc.tuning.runaway import rises_outwards
 from jaxmc.tuning.scouts import is_out_of_reach
 from jaxmc.tuning.starts import Starts, find_starts
-from jaxmc.tuning.strain import Strain, persistence
+from jaxmc.tuning.strain import Strain
 from jaxmc.tuning.wrapping import WrappingTuner
 
 # A fit underrates a mode's mass more often in many dimensions.
@@ -78,7 +79,7 @@ class DefaultTuner(WrappingTuner):
             strain=Strain.none(starts.scale.dtype),
             refit=jnp.zeros(3, jnp.int32),
         )
-        moved = jax.vmap(view.space.constrain)(starts.coordinates)[0]
+        moved = starts.positions(view)
         return tuner, states.position if exact else moved
 
     def revised(
@@ -128,7 +129,7 @@ class DefaultTuner(WrappingTuner):
         is_at_risk = self.strain.may_diverge(size, slowest, self._local.kernel.target_acceptance)
         if self.is_sturdy or not (self.strain.diverges or is_at_risk):
             return tuner
-        if call(_rises_outwards, target, states):  # WALNUTS would climb it at great length
+        if call(rises_outwards, target, states):  # WALNUTS would climb it at great length
             return tuner.replace(strain=Strain.none(self.strain.sums.dtype))
         return tuner._sturdier(self.strain.is_funnel(size))
 
@@ -188,18 +189,7 @@ def _search(
 ) -> tuple[ModeMap, Starts, PyTree]:
     view = richest_view(target, take(states.position, 0))
     modes, starts = map_modes(seed, view, states.coordinates, seen)
-    return modes, starts, jax.vmap(view.space.constrain)(starts.coordinates)[0]
-
-
-def _rises_outwards(target: Target, states: Point) -> Array:
-    """Whether every chain's largest coordinate is denser a thousand times further out."""
-    view = target.unconstrained(take(states.position, 0), gradient=False)
-
-    def rises(x: Array) -> Array:
-        here, there = (view.evaluate(y) for y in (x, x.at[jnp.argmax(abs(x))].multiply(1e3)))
-        return (abs(x).max() > 10) & (view.logdensity(there) > view.logdensity(here))
-
-    return jax.vmap(rises)(states.coordinates).all()
+    return modes, starts, starts.positions(view)
 
 
 def _started(tuner: Any, starts: Starts, states: Point) -> Tuner:

@@ -5,11 +5,12 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import AnyArray, namespace
+from jaxmc.core.arrays import namespace
 from jaxmc.core.info import Info
 from jaxmc.core.target import Point, Target
 from jaxmc.core.tuner import Stage, Window
 from jaxmc.tuning.euclidean import EuclideanTuner
+from jaxmc.tuning.mixing import persistence_across_chains
 from jaxmc.tuning.starts import Starts
 
 _ENOUGH_CHAINS = 64
@@ -106,24 +107,5 @@ class EnsembleTuner(EuclideanTuner):
     def _missing_steps(self, window: Window) -> int:
         if window.stage != Stage.LAST_FIT or window.stop < _STEPS // 2:
             return 0
-        rate = 1 - float(persistence(np.asarray(self.draws), window))
+        rate = 1 - float(persistence_across_chains(np.asarray(self.draws), window))
         return max(0, round(_TIMES / max(rate, _TIMES / _MOST_STEPS)) - _STEPS)
-
-
-def persistence(rows: AnyArray, window: Window) -> AnyArray:
-    """The largest correlation over one step, of any coordinate or of its distance from the mean.
-
-    It is measured across the chains of `[row, chain, d]`, between a window's last two rows, and
-    is zero unless it stands out from the noise.
-    """
-    xp, (_, chains, size) = namespace(rows, window), rows.shape
-    last = xp.clip(window.rows, 2, len(rows)) - 1
-    with np.errstate(all="ignore"):
-        x = xp.stack([rows[last - 1], rows[last]])
-        x = x - x.mean(1, keepdims=True)
-        x = xp.concatenate([x, xp.abs(x) - xp.abs(x).mean(1, keepdims=True)], axis=2)
-        x = x / xp.sqrt((x**2).mean(1, keepdims=True))
-        largest = xp.clip(xp.nan_to_num((x[0] * x[1]).mean(0)).max(), 0, 1)
-    noise = ((2 * np.log(2 * size)) ** 0.5 + 2) / chains**0.5
-    steps = xp.clip(window.stop - window.start - last * window.thin, 1, window.thin)
-    return xp.where(largest > noise, largest ** (1 / steps), 0).astype(rows.dtype)

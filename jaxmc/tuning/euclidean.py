@@ -82,9 +82,7 @@ class EuclideanTuner(Tuner):
     def begin(self, seed: Array, target: Target, states: Point, exact: bool) -> tuple[Self, PyTree]:
         view = richest_view(target, take(states.position, 0))
         starts = find_starts(seed, view, states.coordinates, exact)
-        positions = (
-            states.position if exact else jax.vmap(view.space.constrain)(starts.coordinates)[0]
-        )
+        positions = states.position if exact else starts.positions(view)
         return self.started(starts, states), positions
 
     def started(self, starts: Starts, states: Point) -> Self:

@@ -143,7 +143,7 @@ class DoublingTuner(SimulationTuner):
         return kernel.replace(rival_steps=jnp.where(is_warming, rival, kernel.steps))
 
 
-class JumpTuner(SimulationTuner):
+class JumpLengthTuner(SimulationTuner):
     """Tunes the step size by how much shorter the accepted jumps are than the proposed ones.
 
     On a normal target, the step that moves furthest on average has accepted jumps whose mean square
@@ -171,4 +171,4 @@ class JumpTuner(SimulationTuner):
             step_size = xp.where(self.has_moved, kernel.step_size, kernel.step_size / 4)
             kernel = kernel.replace(step_size=step_size)
         tuner = self.replace(kernel=kernel, has_moved=xp.zeros_like(self.has_moved))
-        return super(JumpTuner, tuner).after_window(target, states, window)
+        return super(JumpLengthTuner, tuner).after_window(target, states, window)

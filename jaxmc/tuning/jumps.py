@@ -15,10 +15,9 @@ from jaxmc.diagnostics.superchains import superchain_size
 from jaxmc.tuning.climbing import Spot, values_at
 from jaxmc.tuning.modes import hills
 from jaxmc.tuning.reference import FittedReference, defended, fit_mixture
+from jaxmc.tuning.scouts import GOLDEN
 from jaxmc.tuning.starts import Starts
 from jaxmc.tuning.wrapping import NestedTuner
-
-_GOLDEN = 0.6180339887
 
 
 class ModeMap(Struct):
@@ -44,7 +43,7 @@ class ModeMap(Struct):
 
 
 def map_modes(
-    seed: Array, view: Unconstrained, given: Array, seen: Spot | None
+    seed: Array, view: Unconstrained, given: Array, seen: Spot | None = None
 ) -> tuple[ModeMap, Starts]:
     """Search around `given` and from the modes `seen`. The starts are shared out by mass."""
     mixture, began, cost = fit_mixture(seed, view, given, seen)
@@ -63,7 +62,7 @@ def map_modes(
     )
 
     turns = jnp.arange(len(given)) // superchain_size(len(given))
-    picks = (0.5 + _GOLDEN * turns.astype(given.dtype)) % 1
+    picks = (0.5 + GOLDEN * turns.astype(given.dtype)) % 1
     chosen = jax.vmap(choose, (0, None))(picks, jax.nn.softmax(mixture.log_weights))
     precisions = (mixture.inverses**2).sum(1) if mixture.inverses.ndim == 3 else mixture.inverses**2
     scale = jnp.where(is_used[:, None], shares[:, None] * precisions, 0).sum(0) ** -0.5
@@ -81,13 +80,7 @@ def _aligned(mixture: FittedReference) -> FittedReference:
 
 
 class JumpTuner(NestedTuner):
-    """Tunes a `ModeJumps`. The tuner inside is that of the kernel that moves within modes.
-
-    Attributes:
-        seen: Modes that are known before the search.
-    """
-
-    seen: Spot | None = None
+    """Tunes a `ModeJumps`. The tuner inside is that of the kernel that moves within modes."""
 
     def begin(self, seed: Array, target: Target, states: Point, exact: bool) -> tuple[Self, PyTree]:
         if self.kernel.modes is not None:
@@ -99,9 +92,9 @@ class JumpTuner(NestedTuner):
                 "ModeJumps finds modes by the gradient, and JAX cannot differentiate this density. "
                 "Use ParallelTempering."
             )
-        modes, starts = map_modes(seed, view, states.coordinates, self.seen)
-        tuner = self.replace(kernel=self.kernel.replace(modes=modes), seen=None)
-        moved = jax.vmap(view.space.constrain)(starts.coordinates)[0]
+        modes, starts = map_modes(seed, view, states.coordinates)
+        tuner = self.replace(kernel=self.kernel.replace(modes=modes))
+        moved = starts.positions(view)
         return tuner.around(self.inner.started(starts, states)), states.position if exact else moved
 
     def trimmed(self, positions: PyTree) -> tuple[Self, PyTree]:

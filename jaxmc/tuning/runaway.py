@@ -11,6 +11,8 @@ from jaxmc.core.target import Point, Target, Unconstrained
 
 # Chains that got this far from their start are tested for having no way back.
 _RUNAWAY = 1e3
+# In warm-up, a coordinate this large is worth a look.
+_SUSPECT = 10
 
 
 def has_run_away(real: Block, first: Point, states: Point) -> bool:
@@ -22,6 +24,20 @@ def has_run_away(real: Block, first: Point, states: Point) -> bool:
     with np.errstate(all="ignore"):
         gaps = (np.abs(np.asarray(a) - np.asarray(b)) for a, b in zip(after, before, strict=True))
         return not all((gap < _RUNAWAY).all() for gap in gaps)
+
+
+def rises_outwards(target: Target, states: Point) -> Array:
+    """Whether every chain's largest coordinate is denser a thousand times further out.
+
+    It is an early sign that needs no record of the starts. `find_unbounded` gives the verdict.
+    """
+    view = target.unconstrained(take(states.position, 0), gradient=False)
+
+    def rises(x: Array) -> Array:
+        further = x.at[jnp.argmax(abs(x))].multiply(_RUNAWAY)
+        return (abs(x).max() > _SUSPECT) & (_height(view, further) > _height(view, x))
+
+    return jax.vmap(rises)(states.coordinates).all()
 
 
 def find_unbounded(target: Target, real: Block, first: Point, states: Point) -> Array:
@@ -40,7 +56,7 @@ def find_unbounded(target: Target, real: Block, first: Point, states: Point) -> 
 
     @jax.vmap
     def logdensity(position: PyTree, at: Array) -> Array:
-        return view(position).logdensity(view(position).evaluate(at))
+        return _height(view(position), at)
 
     ends = coordinates(states)
     travel = jnp.nan_to_num(ends - coordinates(first), nan=jnp.inf)
@@ -58,3 +74,7 @@ def find_unbounded(target: Target, real: Block, first: Point, states: Point) -> 
     one = take(first.position, 0)
     by_leaf = [part.any() for part in view(one).space.split(found)]
     return jnp.array(real.put([False] * len(jax.tree.leaves(one)), by_leaf))
+
+
+def _height(view: Unconstrained, coordinates: Array) -> Array:
+    return view.logdensity(view.evaluate(coordinates))

@@ -18,7 +18,7 @@ from jaxmc.tuning.climbing import Climb, Spot, is_close, rounding, values_at
 _LEAST_SCOUTS, _MAX_ROUNDS = 24, 8
 # How far scouts land in each coordinate: most in the known mode's widths, the rest in plain units.
 _WIDTHS, _UNITS = (3.0, 1000.0), (1.0, 50.0)
-_GOLDEN = 0.6180339887
+GOLDEN = 0.6180339887
 # Shares of the way from a point to the highest summit. The first shows that the point is no ledge.
 _STATIONS = (-0.1, 0.2, 0.5, 0.75)
 # A chain crosses a shallower valley by itself.
@@ -83,7 +83,7 @@ class Scouts(NamedTuple):
         base, height = spots.coordinates[jnp.argmax(spots.value)], spots.value.max()
         is_free = ~self.is_climbing[:, None]
         number = self.sent + jnp.cumsum(is_free, 0, dtype=jnp.int32) - 1
-        share = number.astype(scale.dtype) * _GOLDEN % 1  # well spread, however many are sent
+        share = number.astype(scale.dtype) * GOLDEN % 1  # well spread, however many are sent
         widths, units = (near * (far / near) ** share for near, far in (_WIDTHS, _UNITS))
         radius = jnp.where(number % 4 == 3, units, widths * scale)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.core.arrays import Array, select
+from jaxmc.core.arrays import Array, PyTree, select
 from jaxmc.core.random import NoiseShape, draw_noise
 from jaxmc.core.target import Differentiated, Unconstrained
 from jaxmc.diagnostics.superchains import superchain_size
@@ -30,6 +30,10 @@ class Starts(NamedTuple):
     scale: Array
     num_gradients: Array
     sighting: Sighting | None = None
+
+    def positions(self, view: Unconstrained) -> PyTree:
+        """The starts in the user's space."""
+        return jax.vmap(view.space.constrain)(self.coordinates)[0]
 
 
 class _Search(NamedTuple):

@@ -8,7 +8,6 @@ import numpy as np
 from jaxmc.core.arrays import Array
 from jaxmc.core.info import Fault, Info
 from jaxmc.core.struct import Struct
-from jaxmc.core.tuner import Window
 
 # Shares of the steps: divergences, and near misses in a funnel and elsewhere.
 _DIVERGENT, _NEAR_IN_FUNNEL, _NEAR = 0.004, 0.005, 0.025
@@ -63,15 +62,3 @@ class Strain(Struct):
         """Whether the energy ranges much further than a fresh momentum moves it."""
         steps, _, _, total, squares = np.asarray(self.sums)
         return bool(squares / steps - (total / steps) ** 2 > _WIDE_ENERGY * size)
-
-
-def persistence(rows: Any, window: Window) -> float:
-    """The largest share of its offset that a coordinate of `[row, chain, d]` keeps over a step."""
-    rows = np.asarray(rows)[: window.rows]
-    if len(rows) < 2:
-        return 0.0
-    with np.errstate(all="ignore"):
-        rows = rows - rows.mean((0, 1))
-        between_rows = np.nan_to_num((rows[1:] * rows[:-1]).mean((0, 1)) / rows.var((0, 1))).max()
-    # A small correlation between thinned rows is noise, and its root would be large.
-    return float(between_rows ** (1 / window.thin)) if between_rows > 0.3 else 0.0

@@ -12,8 +12,8 @@ from jaxmc.core.random import NoiseShape
 from jaxmc.core.target import Point, Target, Unconstrained
 from jaxmc.core.tuner import Tuner
 from jaxmc.kernels.gradient.hmc import HMC, Flight
-from jaxmc.tuning.ensemble import EnsembleTuner, persistence
-from jaxmc.tuning.mixing import Mixing
+from jaxmc.tuning.ensemble import EnsembleTuner
+from jaxmc.tuning.mixing import Mixing, persistence_across_chains
 
 # The velocity's sphere has this many more dimensions than the target, along which the density is
 # flat. Without them the dynamics do not exist on a line, and are stiff in a plane.
@@ -89,7 +89,10 @@ class MAMS(HMC):
         xp = namespace(mixing.draws)
         rows = mixing.draws.reshape(-1, mixing.chains, mixing.draws.shape[1])
         # A curved direction is longer than it is wide, which shows as a slow coordinate.
-        slowness = xp.clip((persistence(rows, mixing.window) - 0.5) / 0.3, 0, 1) * mixing.is_alone
+        slowness = (
+            xp.clip((persistence_across_chains(rows, mixing.window) - 0.5) / 0.3, 0, 1)
+            * mixing.is_alone
+        )
         length = xp.pi / 2 * xp.maximum(mixing.reach, 1) * (1 + slowness)
         return xp.maximum(xp.round(length / self.step_size), 1)
 

@@ -21,7 +21,7 @@ from jaxmc.core.struct import Struct, static
 from jaxmc.core.target import Point, Target, as_scalar
 from jaxmc.core.tuner import Stage
 from jaxmc.kernels.intractable.base import SimulatedTarget, SimulatingKernel, as_data
-from jaxmc.tuning.intractable import JumpTuner
+from jaxmc.tuning.intractable import JumpLengthTuner
 
 WHY_NO_DERIVATIVE = (
     "ABC has no likelihood to differentiate: a simulation either falls within epsilon or does not."
@@ -151,7 +151,7 @@ class ABCMetropolis(SimulatingKernel):
     """
 
     target_type: ClassVar[type[SimulatedTarget]] = ABC
-    tuner_type: ClassVar[Any] = JumpTuner
+    tuner_type: ClassVar[Any] = JumpLengthTuner
     failure: ClassVar[Problem] = Problem(
         "nothing_accepted",
         "Chain {chain} accepted nothing: no simulation fell within epsilon of the data. The "
