@@ -13,7 +13,7 @@ from jaxmc.core.path import Path
 from jaxmc.core.random import Noise
 from jaxmc.kernels.population import anchored, crossover, masks, sample_mh, snooker, stretch
 from jaxmc.kernels.population.base import Population
-from jaxmc.kernels.population.conjugate import climb
+from jaxmc.kernels.population.conjugate import ascended
 from jaxmc.testing import check_invariance
 from tests.helpers import ORACLES, assert_independent_mean, normal, run_bare, skewed
 from tests.population_cases import (
@@ -124,7 +124,7 @@ def test_the_climb_ends_at_a_normals_mode_or_falls_back_to_its_start():
 
     view = mc.Target(target).unconstrained(np.zeros(3, "f"), gradient=True)
     starts = jnp.array([[0.0, 0, 0], [10, 1, 1]])
-    ends = jax.vmap(lambda x: climb(view, mc.DiagonalMetric(jnp.ones(3)), x, 3))(starts)
+    ends = jax.vmap(lambda x: ascended(view, mc.DiagonalMetric(jnp.ones(3)), x, 3))(starts)
     np.testing.assert_allclose(ends, [mode, starts[1]], atol=1e-3)
 
 

@@ -21,7 +21,7 @@ def as_real(*values: Any) -> list[AnyArray]:
     return [namespace(x).asarray(x, dtype) for x in arrays]
 
 
-def require(condition: AnyArray, message: str | Callable[[], str]) -> AnyArray:
+def verify(condition: AnyArray, message: str | Callable[[], str]) -> AnyArray:
     """`condition`, which must hold everywhere unless it is traced."""
     if not is_traced(condition) and not np.all(condition):
         raise SamplingError(message() if callable(message) else message)

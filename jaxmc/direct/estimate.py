@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxmc.core.arrays import AnyArray, PyTree, namespace
 from jaxmc.core.struct import Struct
-from jaxmc.direct.checks import blank_unless, require
+from jaxmc.direct.checks import blank_unless, verify
 from jaxmc.direct.simulate import each
-from jaxmc.direct.tail import tail_shape, warn_if_heavy, widened
+from jaxmc.direct.tail import as_wide_floats, tail_shape, warn_if_heavy
 
 
 class Estimate(Struct):
@@ -103,7 +103,7 @@ def summarise(
         raise ValueError(f"The {what} must be real; return the real and imaginary parts as a pair.")
 
     def of_leaf(x: AnyArray) -> Statistics:
-        x = widened(x)
+        x = as_wide_floats(x)
         with np.errstate(all="ignore"):
             parts = statistics(namespace(x).moveaxis(x, range(axis + 1), range(-axis - 1, 0)))
         return Statistics(
@@ -117,7 +117,7 @@ def summarise(
     parts = list(map(of_leaf, leaves))
     finite = functools.reduce(operator.and_, map(is_finite, parts), np.True_)
     # A batch that has left `vmap` keeps its invalid members, as NaN.
-    require(
+    verify(
         finite | ~valid, f"Some {what} are NaN or infinite. Check for a domain error or overflow."
     )
     value, mcse, shapes = (

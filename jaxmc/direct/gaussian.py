@@ -15,7 +15,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxmc.core.arrays import AnyArray, Array, is_traced, matmul, namespace
 from jaxmc.core.checks import count
 from jaxmc.core.random import as_key
-from jaxmc.direct.checks import as_real, blank_unless, require
+from jaxmc.direct.checks import as_real, blank_unless, verify
 
 # Relative to the standard deviations. It allows for a matrix that was inverted in float32.
 _ASYMMETRY = 1e-3
@@ -73,10 +73,10 @@ def inverse_wishart(key: int | Array, df: Any, scale: Any, *, draws: int | None 
         raise ValueError(f"df must be a scalar; got shape {df.shape}.")
     valid = _positive_definite("scale", scale)
     least = len(scale) - 1
-    valid &= require((df > least) & (df < np.inf), lambda: f"df must be above {least}; got {df}.")
+    valid &= verify((df > least) & (df < np.inf), lambda: f"df must be above {least}; got {df}.")
     shape = () if draws is None else (count("draws", draws),)
     matrices = _bartlett(as_key(key), df, scale, shape)
-    valid &= require(
+    valid &= verify(
         jnp.isfinite(matrices).all(),
         lambda: f"A draw overflowed {scale.dtype}: df is too close to {least}, or scale too large.",
     )
@@ -86,7 +86,7 @@ def inverse_wishart(key: int | Array, df: Any, scale: Any, *, draws: int | None 
 def _positive_definite(name: str, matrix: AnyArray) -> AnyArray:
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
         raise ValueError(f"{name} must be a square matrix; got shape {matrix.shape}.")
-    return require(
+    return verify(
         _is_positive_definite(matrix),
         f"{name} must be finite, symmetric and positive definite, within {matrix.dtype} rounding.",
     )
@@ -119,10 +119,8 @@ def _prepare(mean: Any, covariance: Any, values: Any, observed: Any) -> tuple[An
         patterns, which = np.unique(patterns, axis=0, return_inverse=True)
     rows = jnp.broadcast_shapes(values.shape, observed.shape)[:-1]
     which = np.broadcast_to(which.reshape(observed.shape[:-1]), rows)
-    valid &= require((abs(mean) < np.inf).all(), "mean must be finite.")
-    valid &= require(
-        ((abs(values) < np.inf) | ~observed).all(-1), "Observed values must be finite."
-    )
+    valid &= verify((abs(mean) < np.inf).all(), "mean must be finite.")
+    valid &= verify(((abs(values) < np.inf) | ~observed).all(-1), "Observed values must be finite.")
     return mean, covariance, values, patterns, which, valid
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmc.core.arrays import Array, namespace
 from jaxmc.core.checks import count
-from jaxmc.direct.checks import blank_unless, require
+from jaxmc.direct.checks import blank_unless, verify
 
 _MULTIPLIER, _MODULUS = 16807, 2**31 - 1
 _QUOTIENT, _REMAINDER = divmod(_MODULUS, _MULTIPLIER)
@@ -26,8 +26,8 @@ def minimal_standard(seed: int | Array, draws: int) -> Array:
     """
     draws, seeds = count("draws", draws), namespace(seed).asarray(seed)
     message = f"seed must be an integer from 1 to {_MODULUS - 1}; got {seed!r}."
-    require(jnp.issubdtype(seeds.dtype, jnp.integer), message)
-    valid = require((seeds > 0) & (seeds < np.int32(_MODULUS)), message)
+    verify(jnp.issubdtype(seeds.dtype, jnp.integer), message)
+    valid = verify((seeds > 0) & (seeds < np.int32(_MODULUS)), message)
     return blank_unless(valid, _states(seeds.astype(np.int32), draws))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxmc.core.arrays import Array, PyTree, namespace
 from jaxmc.core.checks import count
 from jaxmc.core.random import as_key
-from jaxmc.direct.checks import as_real, require
+from jaxmc.direct.checks import as_real, verify
 from jaxmc.direct.estimate import Estimate, mean_of, summarise
 from jaxmc.direct.simulate import run, uniforms
 
@@ -44,10 +44,10 @@ def integrate(
     draws = count("draws", draws, 2)
     lower, upper, scale = as_real(lower, upper, scale)
     lower, upper, scale = namespace(lower, upper, scale).broadcast_arrays(lower, upper, scale)
-    ordered = require(
+    ordered = verify(
         (lower < upper).all(), lambda: f"lower must be below upper; got {lower} and {upper}."
     )
-    scaled = require(
+    scaled = verify(
         ((scale > 0) & (scale < np.inf)).all(), lambda: f"scale must be positive; got {scale}."
     )
 

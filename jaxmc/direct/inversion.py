@@ -13,7 +13,7 @@ from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.checks import count
 from jaxmc.core.random import as_key
 from jaxmc.core.struct import Struct
-from jaxmc.direct.checks import all_finite, as_real, blank_unless, require
+from jaxmc.direct.checks import all_finite, as_real, blank_unless, verify
 from jaxmc.direct.simulate import run, uniforms
 
 # How far a total probability may be from one. It allows for numbers that were rounded to float32.
@@ -49,7 +49,7 @@ def inverse_cdf(key: int | Array, quantile: Callable[[Array], PyTree], *, draws:
         return jax.vmap(quantile)(uniforms(key, draws, jnp.result_type(float)))
 
     values = run(draw, as_key(key))
-    valid = require(
+    valid = verify(
         all_finite(values),
         "Some quantiles are NaN or infinite. A CDF given to quantile_function must rise from 0 at "
         "lower to 1 at upper, and be a number everywhere between.",
@@ -145,7 +145,7 @@ def categorical(key: int | Array, probabilities: Any, *, draws: int) -> Sample:
     if probabilities.ndim != 1 or not probabilities.size:
         raise ValueError(f"probabilities must be a vector; got shape {probabilities.shape}.")
     total = probabilities.sum()
-    valid = require(
+    valid = verify(
         (probabilities >= 0).all() & (abs(total - 1) <= _TOTAL_TOLERANCE),
         lambda: (
             "probabilities must be non-negative and sum to one; their sum is "

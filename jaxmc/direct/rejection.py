@@ -10,7 +10,7 @@ import numpy as np
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.checks import count
 from jaxmc.core.random import as_key
-from jaxmc.direct.checks import all_finite, as_real, blank_unless, require
+from jaxmc.direct.checks import all_finite, as_real, blank_unless, verify
 from jaxmc.direct.inversion import Sample
 from jaxmc.direct.simulate import candidates, log_weight, run, uniforms
 
@@ -73,7 +73,7 @@ def accept_reject(
     (log_c,) = as_real(log_c)
     if log_c.ndim:
         raise ValueError(f"log_c must be a scalar; got shape {log_c.shape}.")
-    require(abs(log_c) < np.inf, lambda: f"log_c must be finite; got {log_c}.")
+    verify(abs(log_c) < np.inf, lambda: f"log_c must be finite; got {log_c}.")
     batch = min(max(draws // 4, _LEAST_BATCH), _LARGEST_BATCH)
 
     def search(key: Array, log_c: Array) -> tuple[_Progress, Array]:
@@ -85,18 +85,18 @@ def accept_reject(
 
     end, tries = run(search, as_key(key), log_c)
     least = end.least_log_c
-    valid = require(
+    valid = verify(
         least == least,
         "A log density is NaN at a candidate. Outside its support, the target's must be -inf.",
     )
-    valid &= require(
+    valid &= verify(
         end.covered,
         lambda: (
             f"The envelope is too small: log_c is {log_c:.7g}, but logdensity - log_q reached "
             f"{least:.7g}. Raise log_c above that, or use a proposal with heavier tails."
         ),
     )
-    valid &= require(
+    valid &= verify(
         (end.filled == draws) & (tries <= max_tries).all(),
         lambda: (
             f"{max_tries:,} candidates in a row were rejected. log_c is {log_c:.7g}, and "
@@ -104,7 +104,7 @@ def accept_reject(
             "proposal, or raise max_tries."
         ),
     )
-    valid &= require(all_finite(end.draws), "Some accepted candidates are NaN or infinite.")
+    valid &= verify(all_finite(end.draws), "Some accepted candidates are NaN or infinite.")
     values, tries = blank_unless(valid, (end.draws, tries))
     return Accepted(values, valid, tries, least)
 

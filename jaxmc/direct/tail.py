@@ -30,7 +30,7 @@ def pareto_k(log_weights: AnyArray) -> AnyArray:
         `-inf` if the largest weights are tied, `inf` if under five stand far above the rest, and
         NaN if a weight is NaN or infinite, or all are zero.
     """
-    log_weights = widened(log_weights)
+    log_weights = as_wide_floats(log_weights)
     if log_weights.ndim == 0 or log_weights.shape[-1] < 2:
         raise ValueError(f"log_weights needs at least two draws; got shape {log_weights.shape}.")
     xp = namespace(log_weights)
@@ -39,7 +39,7 @@ def pareto_k(log_weights: AnyArray) -> AnyArray:
         return xp.where(xp.isfinite(top[..., 0]), tail_shape(xp.exp(log_weights - top)), xp.nan)[()]
 
 
-def widened(x: AnyArray) -> AnyArray:
+def as_wide_floats(x: AnyArray) -> AnyArray:
     """Floats to compute statistics in: float64 on the host, at least float32 under a trace."""
     if is_traced(x):
         x = jnp.asarray(x)

@@ -10,10 +10,10 @@ from jaxmc.core.arrays import AnyArray, Array, PyTree, namespace
 from jaxmc.core.checks import count
 from jaxmc.core.random import as_key
 from jaxmc.core.struct import Struct
-from jaxmc.direct.checks import blank_unless, require
+from jaxmc.direct.checks import blank_unless, verify
 from jaxmc.direct.estimate import Estimate, Statistics, as_draws, mean_of, summarise
 from jaxmc.direct.simulate import candidates, each, log_weight, run
-from jaxmc.direct.tail import pareto_k, warn_if_heavy, widened
+from jaxmc.direct.tail import as_wide_floats, pareto_k, warn_if_heavy
 
 _ADVICE = "Use a proposal that is closer to the target and has heavier tails."
 
@@ -80,7 +80,7 @@ class Weighted(Struct):
 
     def _scaled_weights(self) -> tuple[AnyArray, AnyArray]:
         """The weights over the largest of them, and the log of that."""
-        log_weights = widened(self.log_weights)
+        log_weights = as_wide_floats(self.log_weights)
         top = log_weights.max(-1)
         return namespace(top).exp(log_weights - top[..., None]), top
 
@@ -89,7 +89,7 @@ class Weighted(Struct):
 
         def on_support(values: AnyArray) -> Statistics:
             # Where the target has no mass, `fn` need not be defined.
-            inside = widened(self.log_weights) > -np.inf
+            inside = as_wide_floats(self.log_weights) > -np.inf
             return statistics(namespace(values, inside).where(inside, values, 0))
 
         return summarise(
@@ -144,12 +144,12 @@ def weigh(draws: PyTree, log_weights: Any) -> Weighted:
 
 
 def _checked(draws: PyTree, log_weights: AnyArray) -> Weighted:
-    logs = widened(log_weights)
-    valid = require(
+    logs = as_wide_floats(log_weights)
+    valid = verify(
         (logs < np.inf).all(),
         "Some weights are NaN or infinite. Outside its support the target's log density must be "
         "-inf, and log_q must be finite at the proposal's own draws.",
-    ) & require((logs > -np.inf).any(), "All weights are zero: no draw is in the target's support.")
+    ) & verify((logs > -np.inf).any(), "All weights are zero: no draw is in the target's support.")
     shape = pareto_k(logs)
     warn_if_heavy(shape, "weights", _ADVICE, stacklevel=3)
     return Weighted(draws, blank_unless(valid, log_weights), shape, valid)

@@ -17,7 +17,7 @@ from jaxmc.core.position import precision
 from jaxmc.core.program import Program, call, equations, trace
 from jaxmc.core.random import as_key
 from jaxmc.core.target import Target
-from jaxmc.direct.checks import blank_unless, require
+from jaxmc.direct.checks import blank_unless, verify
 from jaxmc.direct.inversion import Sample
 from jaxmc.kernels.intractable.abc import WHY_NO_DERIVATIVE, Comparison
 from jaxmc.run import inputs
@@ -173,7 +173,7 @@ def _from_host(advance: Any, key: Array, now: _Progress, size: int, budget: int)
 
 def _report(end: _Progress, wanted: int, epsilon: Any) -> ABCSample:
     xp, rate = namespace(end), end.hits / end.simulations
-    valid = require(
+    valid = verify(
         end.hits > 0,
         lambda: (
             f"ABC accepted nothing: of {end.simulations:,} simulations, "

@@ -13,7 +13,7 @@ from jaxmc.core.program import trace
 from jaxmc.core.space import Space
 from jaxmc.core.struct import Struct
 from jaxmc.core.target import Target
-from jaxmc.direct.checks import require
+from jaxmc.direct.checks import verify
 from jaxmc.direct.simulate import run
 from jaxmc.kernels.intractable import models
 from jaxmc.kernels.intractable.base import as_data
@@ -57,8 +57,8 @@ class Fitting(Struct):
         self.inspected(models.require_possible)
         violations, is_finite = run(self._start_report)
         for name, is_outside in zip(space.names, models.on_host(violations), strict=True):
-            require(~is_outside, f"The start of '{name}' is not finite or violates its constraint.")
-        require(
+            verify(~is_outside, f"The start of '{name}' is not finite or violates its constraint.")
+        verify(
             is_finite,
             "The model's log density of the data is not finite at the start. Check the data for "
             "NaN and for values that the model never gives, and start where it is proper.",

@@ -20,7 +20,7 @@ from jaxmc.core.position import cast_like, size_of
 from jaxmc.core.random import as_key
 from jaxmc.core.struct import Struct
 from jaxmc.core.target import as_target
-from jaxmc.direct.checks import blank_unless, require
+from jaxmc.direct.checks import blank_unless, verify
 from jaxmc.direct.simulate import run
 from jaxmc.estimate.fitting import Fitting
 from jaxmc.estimate.pseudo_likelihood import pseudo_peak
@@ -218,7 +218,7 @@ def _fit(
 def _checked(found: tuple[Any, ...], chains: int) -> Fit:
     estimate, covariance, influence, share, rounds, status = found
     xp, leaves = namespace(covariance), jax.tree.leaves(estimate)
-    valid = require(
+    valid = verify(
         status == int(Status.FOUND),
         lambda: _FAILURES[Status(status)].format(at=describe(estimate), rounds=rounds),
     )

@@ -8,7 +8,7 @@ import jax
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.info import describe
-from jaxmc.direct.checks import blank_unless, require
+from jaxmc.direct.checks import blank_unless, verify
 from jaxmc.direct.simulate import run
 from jaxmc.estimate.fitting import Fitting
 from jaxmc.estimate.newton import Peak, maximise
@@ -52,7 +52,7 @@ def maximum_pseudo_likelihood(
         return jax.tree.map(lambda x: x + zero, fitting.position(peak.at)), peak.is_maximum
 
     estimate, is_maximum = run(search)
-    require(
+    verify(
         is_maximum,
         lambda: (
             "The maximum pseudo-likelihood estimate does not exist: the pseudo-likelihood is flat "

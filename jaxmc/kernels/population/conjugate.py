@@ -49,11 +49,11 @@ class ConjugateGradientMC(Snooker):
         one = take(others, 0)
         view = target.unconstrained(one.position, gradient=True)
         metric = self.local.with_defaults(one).metric
-        peaks = jax.vmap(lambda x: climb(view, metric, x, self.ascents))(others.coordinates)
+        peaks = jax.vmap(lambda x: ascended(view, metric, x, self.ascents))(others.coordinates)
         return peaks, Info(num_gradients=jnp.int32(len(peaks) * (self.ascents + 1)))
 
 
-def climb(view: Unconstrained, metric: Metric, start: Array, ascents: int) -> Array:
+def ascended(view: Unconstrained, metric: Metric, start: Array, ascents: int) -> Array:
     """Polak-Ribiere steps uphill, at one gradient each. If they fail, the start.
 
     Each line search is a secant through one probe, and the slope at its end is interpolated. On a
