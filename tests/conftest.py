@@ -16,6 +16,14 @@ def release_programs():
 
 
 @pytest.fixture
+def mistake(monkeypatch):
+    """`monkeypatch.setattr`, with no compiled program reused from before it or kept after it."""
+    jax.clear_caches()
+    yield monkeypatch.setattr
+    jax.clear_caches()
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

@@ -5,6 +5,8 @@ import pytest
 from scipy import special
 
 import jaxmc as mc
+from jaxmc.core.path import Path
+from jaxmc.estimate import stages
 from jaxmc.estimate.particles import next_beta, systematic
 from tests.cases import OTHER_GAMMAS
 from tests.helpers import MIX, ORACLES, SHAPES, assert_mean, assert_skewed, normal, skewed
@@ -13,12 +15,53 @@ from tests.test_tempering import assert_evidence, is_high, two_modes
 LOG_MASS = special.gammaln(SHAPES).sum() + np.log(np.linalg.det(MIX))
 
 
+def from_a_prior(**options):
+    return mc.smc(0, skewed, np.zeros(2), mc.MALA(), reference=OTHER_GAMMAS, chains=16, **options)
+
+
 def test_from_a_prior_it_finds_a_skewed_target_and_its_mass():
-    result = mc.smc(0, skewed, np.zeros(2), mc.MALA(), reference=OTHER_GAMMAS, chains=16)
+    result = from_a_prior()
     assert result.draws.shape == (16, 1024, 2)
     assert result.estimates["stages"] > 1
     assert_skewed(result)
     assert_evidence(result, LOG_MASS)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxmc.SamplingWarning")
+@pytest.mark.parametrize(
+    ("owner", "name", "wrong"),
+    [
+        (stages, "logsumexp", lambda logs, axis: logs.mean(axis) + np.log(logs.shape[axis])),
+        (Path, "slope", Path.untempered),
+    ],
+    ids=["the mean of the log weights", "weights that leave out the reference"],
+)
+def test_a_wrong_stage_misses_the_mass(mistake, owner, name, wrong):
+    mistake(owner, name, wrong)
+    result = from_a_prior()
+    with pytest.raises(AssertionError, match="log_evidence"):
+        assert_evidence(result, LOG_MASS)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxmc.SamplingWarning")
+def test_without_resampling_the_draws_lag_behind_the_target(mistake):
+    assert_skewed(from_a_prior(steps=1))  # more steps would repair the mistake
+    jax.clear_caches()
+    mistake(stages, "systematic", lambda uniform, logs: jnp.arange(len(logs)))
+    result = from_a_prior(steps=1)
+    with pytest.raises(AssertionError, match="MCSEs off"):
+        assert_skewed(result)
+
+
+@pytest.mark.slow
+def test_entries_that_a_record_calls_constant_are_not_stuck():
+    def record(x):
+        return jnp.append(x, 1.0)
+
+    record.fixed = ((2,),)
+    assert not from_a_prior(record=record).problems
 
 
 @pytest.mark.slow

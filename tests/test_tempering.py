@@ -235,6 +235,31 @@ class TestSimulatedTempering:
         assert not result.problems
         assert "uneven_rungs" in causes(self.run(np.array([8.0, 0, 0]), warmup=0))
 
+    @pytest.mark.slow
+    @pytest.mark.parametrize("factor", [-1, 0.5])
+    def test_a_wrong_ratio_between_rungs_is_caught(self, mistake, factor):
+        right = mc.SimulatedTempering.change_rung
+
+        def wrong(kernel, uniforms, state, log_ratio):
+            return right(kernel, uniforms, state, lambda to: factor * log_ratio(to))
+
+        mistake(mc.SimulatedTempering, "change_rung", wrong)
+        masses, result = np.array(self.ORACLE["z"]), self.run(np.zeros(3), warmup=0)
+        with pytest.raises(AssertionError):
+            self.assert_shares(result, masses / masses.sum())
+        with pytest.raises(AssertionError, match="MCSEs off"):
+            assert_mean(result, 0.5, lambda x: (x - 2) ** 2)
+
+    @pytest.mark.slow
+    def test_its_evidence_has_the_error_that_it_reports(self):
+        kernel = mc.SimulatedTempering(mc.RandomWalk(2.0), betas=[0, 0.1, 0.4, 1], reference=PRIOR)
+        runs = jax.vmap(
+            lambda seed: mc.sample(seed, two_modes, np.zeros(2), kernel, warmup=0, draws=4000)
+        )(np.arange(100))
+        scores = np.asarray(runs.estimates["log_evidence"] / runs.estimates["log_evidence_mcse"])
+        assert abs(scores.mean()) < LIMIT / 100**0.5
+        assert abs(scores.std() - 1) < LIMIT / 200**0.5
+
     def test_warmup_learns_the_constants(self):
         learned, exact = self.run(None).kernel.log_constants, np.log(self.ORACLE["z"])
         # The pilot's 4,000 steps leave an error of about 0.02.
