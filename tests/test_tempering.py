@@ -285,6 +285,7 @@ class TestSimulatedTempering:
         ({"reference": normal}, "reference must be"),
         ({"reference": (normal, lambda key: jnp.zeros(3))}, "reference's draw has the shapes"),
         ({"kernel": normal}, "takes a kernel"),
+        ({"kernel": mc.Entrywise(mc.ExactSlice(normal))}, "Entrywise would"),
         ({"kernel": mc.Gibbs({0: mc.Conditional(normal), 1: mc.MALA()})}, "Conditional would"),
     ],
 )

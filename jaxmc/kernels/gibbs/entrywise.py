@@ -115,6 +115,10 @@ class Entrywise(EntrywiseKernel):
             )
         self.kernel.validate()
 
+    @property
+    def knows_target(self) -> bool:  # type: ignore[override]
+        return any(atom.kernel.knows_target for atom in self.kernel.atoms())
+
     def conform(self, target: Target, position: PyTree) -> PyTree:
         def like(leaf: Array) -> Array:
             return self.kernel.conform(target, jnp.zeros((), leaf.dtype))
