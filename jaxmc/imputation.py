@@ -41,7 +41,8 @@ def impute(
 
     The prior is flat in the mean, and `det(covariance) ** (-(p + 1) / 2)` for `p` columns. A step
     costs one factorisation for each pattern of gaps, and nothing for a complete row. It mixes
-    slowly if most of the information on a parameter is missing.
+    slowly if most of the information on a parameter is missing. It is the data augmentation of
+    Tanner and Wong (1987), whose steps leave the posterior invariant.
 
     Args:
         key: An integer seed, a typed key or a legacy key.

@@ -1,6 +1,7 @@
 """The docs' code runs, and the package keeps its shape."""
 
 import ast
+import inspect
 import pathlib
 import re
 import runpy
@@ -8,6 +9,8 @@ import subprocess
 import sys
 
 import pytest
+
+import jaxmc as mc
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [
@@ -57,6 +60,17 @@ def test_imports_point_down():
                     assert name[0] != "jaxmc" or name[1] == own or LAYERS[name[1]] < LAYERS[own], (
                         path
                     )
+
+
+def test_public_names_have_docstrings_and_kernels_cite_a_paper():
+    packages = [x for name in mc.__all__ if inspect.ismodule(x := getattr(mc, name))]
+    for value in (getattr(x, name) for x in (mc, *packages) for name in x.__all__):
+        if inspect.isclass(value) or inspect.isfunction(value):
+            # A dataclass without a docstring gets its signature for one.
+            assert value.__doc__ and not value.__doc__.startswith(f"{value.__name__}("), value
+        if inspect.isclass(value) and issubclass(value, mc.Kernel):
+            is_base = value in (mc.Kernel, mc.EuclideanKernel)
+            assert is_base or re.search(r"\b(19|20)\d\d\b", value.__doc__), value
 
 
 def test_importing_changes_no_setting_and_loads_no_extra():

@@ -8,7 +8,8 @@ from jaxmc.diagnostics.superchains import variances
 def rhat(draws: PyTree) -> PyTree:
     """Rank-normalised split R-hat: the larger of that for location and that for scale.
 
-    It is near 1 when the chains have mixed. Distrust a run with a value above 1.01.
+    It is near 1 when the chains have mixed. Distrust a run with a value above 1.01. It cannot see a
+    mode that all chains missed. It costs two sorts for each entry (Vehtari et al., 2021).
     """
     return per_entry(lambda x: rank_rhat(x, rank_normalise(split_chains(x))), draws)
 

@@ -14,9 +14,10 @@ from jaxmc.diagnostics.superchains import are_many_and_short, ess_across_chains
 
 
 def ess(draws: PyTree, method: Literal["bulk", "tail", "mean"] = "bulk") -> PyTree:
-    """The effective sample size of all chains together.
+    """The effective sample size of all chains together (Geyer, 1992; Vehtari et al., 2021).
 
-    For 128 chains or more of under 200 draws, it comes from the spread of the chains' means.
+    For 128 chains or more of under 200 draws, it comes from the spread of the chains' means. It is
+    too high for chains that are shorter than their slowest correlation.
 
     Args:
         draws: `[chain, draw, ...]`.
@@ -29,7 +30,10 @@ def ess(draws: PyTree, method: Literal["bulk", "tail", "mean"] = "bulk") -> PyTr
 
 
 def mcse(draws: PyTree) -> PyTree:
-    """The Monte Carlo standard error of the mean."""
+    """The Monte Carlo standard error of the mean, from `ess(draws, "mean")`.
+
+    It has no meaning if the draws have no finite variance.
+    """
     return _where_computable(lambda x: pooled(x).std(1, ddof=1) / _mean_ess(x) ** 0.5, draws)
 
 

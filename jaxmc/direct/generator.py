@@ -17,6 +17,8 @@ _QUOTIENT, _REMAINDER = divmod(_MODULUS, _MULTIPLIER)
 def minimal_standard(seed: int | Array, draws: int) -> Array:
     """The states that follow `seed` under `x <- 16807 x mod (2**31 - 1)`.
 
+    It is the generator of Park and Miller (1988), and is for teaching: its period is short.
+
     Args:
         seed: An integer from 1 to `2**31 - 2`, or an array of them, one for each stream.
         draws: The length of a stream.

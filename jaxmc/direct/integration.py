@@ -26,6 +26,9 @@ def integrate(
 ) -> Estimate:
     """The integral of `fn` from `lower` to `upper`, by averaging it at random points.
 
+    It is unbiased, and a point costs one call of `fn`. It does badly if `fn` is large on only a
+    small part of the range.
+
     Args:
         key: An integer seed, a typed key or a legacy key.
         fn: A function of one point, shaped like the bounds. It may return any pytree.

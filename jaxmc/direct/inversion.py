@@ -35,6 +35,8 @@ class Sample(Struct):
 def inverse_cdf(key: int | Array, quantile: Callable[[Array], PyTree], *, draws: int) -> Sample:
     """Draw `quantile(U)`, for uniforms `U` strictly between 0 and 1.
 
+    A draw costs one call. In float32, tails with less mass than about 1e-7 are never reached.
+
     Args:
         key: An integer seed, a typed key or a legacy key.
         quantile: The inverse of the CDF, for one probability. `quantile_function` makes one.

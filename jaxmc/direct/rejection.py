@@ -54,7 +54,8 @@ def accept_reject(
     """Exact draws from a density `f`, given a proposal `q` with `f <= c q` (von Neumann, 1951).
 
     Candidates are tried in batches and the accepted ones are packed together, so the cost follows
-    the mean number of tries, not the largest. Differentiating the draws is an error.
+    the mean number of tries, not the largest. That mean is `c` over the mass of `f`, and usually
+    grows exponentially with the dimension. Differentiating the draws is an error.
 
     Args:
         key: An integer seed, a typed key or a legacy key.

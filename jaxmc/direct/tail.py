@@ -24,7 +24,7 @@ def pareto_k(log_weights: AnyArray) -> AnyArray:
     """The shape of a generalised Pareto law fitted to the largest weights, along the last axis.
 
     The weights have moments of order under `1 / k` only. Above 0.5 a standard error is too small,
-    and above 0.7 the estimate itself should not be trusted.
+    and above 0.7 the estimate itself should not be trusted (Vehtari et al., 2024).
 
     Returns:
         `-inf` if the largest weights are tied, `inf` if under five stand far above the rest, and

@@ -111,7 +111,10 @@ def importance(
     *,
     draws: int = 10_000,
 ) -> Weighted:
-    """Draw from a proposal `q`, and weigh each draw by `f / q`.
+    """Draw from a proposal `q`, and weigh each draw by `f / q` (Kloek and van Dijk, 1978).
+
+    A draw costs one call of each function. It does badly if `q` has lighter tails than `f`, and in
+    many dimensions, where a few draws hold nearly all the weight.
 
     Args:
         key: An integer seed, a typed key or a legacy key.

@@ -26,7 +26,7 @@ def expectation(
     control_variates: int = 0,
     **options: Any,
 ) -> PyTree:
-    """The estimate of `E fn(x)`, with right derivatives of every order.
+    """The estimate of `E fn(x)`, with likelihood-ratio derivatives of every order (Glynn, 1990).
 
     They are taken in `args`, and in anything that `target` or `fn` closes over. A first derivative
     costs one gradient of the density for each kept draw. Its variance grows with that of the
@@ -40,9 +40,9 @@ def expectation(
         batches: Return this many estimates on a first axis, each from a consecutive share of every
             chain's draws. The standard error of any derivative is its standard deviation over them,
             divided by the root of their number, if each share is far longer than a correlation.
-        control_variates: 1 or 2 subtracts Stein control variates of that degree; see `Controls`.
-            It cuts the variance of the value and of its derivatives, for a density that is
-            continuous within its constraints. It costs one more gradient for each kept draw.
+        control_variates: 1 or 2 subtracts Stein control variates of that degree (Assaraf and
+            Caffarel, 1999). It cuts the variance of the value and of its derivatives, for a density
+            that is continuous within its constraints. It costs one more gradient for each draw.
         **options: Those of `sample`, except `record` and `stream`.
     """
     if not callable(fn):

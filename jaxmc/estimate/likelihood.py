@@ -142,7 +142,8 @@ def maximum_likelihood(
     Each round draws from the model at a reference point, and reweights the draws to estimate the
     likelihood near it. The point moves until the maximum is close. It starts at the maximum of the
     pseudo-likelihood, if the model has one. The maximum is a local one, it is only as good as the
-    simulations' mixing, and the model's support must not change with the parameters.
+    simulations' mixing, and the model's support must not change with the parameters. A round costs
+    `chains * draws * thin` steps of the kernel and a warm-up, or `chains * draws` exact draws.
 
     Args:
         key, args, constraints: As for `sample`, with the parameters as the position.

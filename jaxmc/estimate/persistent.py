@@ -38,8 +38,10 @@ class PersistentChains(Struct):
     and no parameter, so nothing in it can go stale: each method takes the target as it is now. That
     is a one-argument log density that closes over the parameters, or a `Target`.
 
-    The chains lag behind a target that changes faster than they mix, and nothing checks for that.
-    Lower the learning rate, take more steps, or use `ParallelTempering`.
+    Each `advance` leaves the target that it is given invariant, and costs one density call and
+    `steps` steps of the kernel for each chain. The chains lag behind a target that changes faster
+    than they mix, and nothing checks for that. Lower the learning rate, take more steps, or use
+    `ParallelTempering`.
 
     Attributes:
         kernel: The kernel with its current settings.

@@ -58,7 +58,8 @@ def smc(
 
     Each stage cools as far as the weights allow, resamples, and moves every particle with the
     kernel, which tunes itself as it goes (Del Moral, Doucet and Jasra, 2006; Jasra et al., 2011).
-    The bias falls as `1 / particles`. A mode that loses its particles on the way stays lost.
+    A stage costs `steps` steps of the kernel for each particle. The bias falls as `1 / particles`.
+    A mode that loses its particles on the way stays lost.
 
     Args:
         key, target, args, constraints, record: As for `sample`.

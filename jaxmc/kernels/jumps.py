@@ -28,7 +28,7 @@ _NAMED, _MOST_LISTED = 1e-3, 8
 
 
 class ModeJumps(RealKernel):
-    """A step of another kernel, and then a jump between modes, as in darting Monte Carlo.
+    """A step of another kernel, and then a jump between modes (after Andricioaei et al., 2001).
 
     It leaves any target on real arrays invariant, however poor the fit: the jump is reversible for
     a mixture of normals, and a Metropolis test corrects that to the target. Half of the jumps are

@@ -12,7 +12,8 @@ from jaxmc.markov.inputs import as_matrix, as_vector, as_weights, matrix_and_tol
 def stationary(P: Any) -> np.ndarray:
     """The law that `P` leaves unchanged. It is zero on transient states.
 
-    Small probabilities are as accurate as large ones, even if the chain is nearly reducible.
+    Small probabilities are as accurate as large ones, even if the chain is nearly reducible
+    (Grassmann, Taksar and Heyman, 1985). The cost is the cube of the number of states.
 
     Raises:
         ValueError: The chain has several closed classes, and so many such laws.

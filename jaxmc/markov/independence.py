@@ -10,7 +10,8 @@ from jaxmc.markov.inputs import as_law, as_weights, require_size
 def independence_eigenvalues(target: Any, proposal: Any) -> np.ndarray:
     """The eigenvalues of `metropolis_hastings(target, proposal)`, falling, without the matrix.
 
-    The second is `1 - 1 / max(target / proposal)`. There is no limit on the number of states.
+    The second is `1 - 1 / max(target / proposal)`. There is no limit on the number of states, since
+    it costs one sort (Liu, 1996).
 
     Args:
         target: The positive probability of each state, up to a constant.

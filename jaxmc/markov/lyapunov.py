@@ -42,7 +42,9 @@ class Drift(NamedTuple):
 
 
 def drift(P: Any, V: Any, small_set: Any) -> Drift:
-    """The exact drift of a finite chain.
+    """The exact drift of a finite chain: `PV <= rate * V + offset * small_set`.
+
+    With a minorisation on that set, it shows geometric ergodicity (Meyn and Tweedie, 2009).
 
     Args:
         P: A transition matrix.

@@ -37,7 +37,8 @@ def check_invariance(
     """Start many chains at exact draws of the target, and test that their law does not change.
 
     It also checks that the chains move, and that their states agree with a fresh evaluation. A
-    skewed target of two or more dimensions and long steps give it the most power.
+    skewed target of two or more dimensions and long steps give it the most power. It costs
+    `chains * steps` steps, and says nothing of how fast the kernel mixes.
 
     Args:
         key: An integer seed or a JAX key.

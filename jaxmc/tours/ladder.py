@@ -58,7 +58,8 @@ class BuildUp(WeightedKernel):
     numbers, so number them by `build_order`. A step is one R-type move to a neighbouring rung, at
     the cost of a pass over the tour for each city that it adds or removes, and one step of
     `TwoOpt`. Shedding cities frees a tour from a poor outline. The way back takes about the
-    square of the number of rungs, in steps. Its other settings are those of `WeightedKernel`.
+    square of the number of rungs, in steps, so it does badly with many. Its other settings are
+    those of `WeightedKernel`.
 
     Attributes:
         sizes: The number of cities at each rung, rising to all. `None` goes up from 10 by 5, or

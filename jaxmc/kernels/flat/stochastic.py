@@ -216,7 +216,8 @@ class GeneralizedWangLandau(Stochastic):
     The bias of bin `k` is the log of `mass[k] + rho * mass[k - 1] + rho ** 2 * mass[k - 2] + ...`,
     so low bins get most of the visits. That suits a search for low energies, and does badly on an
     upper tail. It learns the masses themselves, which is the same update as the paper's and never
-    leaves a negative difference. The gain halves in stages that double in length.
+    leaves a negative difference. The gain halves in stages that double in length. Like
+    `WangLandau`, it has no invariant law while it learns.
     `FlatHistogram` has the cost and other settings.
 
     Attributes:

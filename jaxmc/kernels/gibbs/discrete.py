@@ -53,7 +53,8 @@ class IntegerStep(EntrywiseKernel):
     """A walk on each integer in turn, with jumps of geometric length (Metropolis et al., 1953).
 
     It leaves the target invariant. A step costs one density call for each entry. The density must
-    be `-inf` outside the support, or the entry must have a constraint.
+    be `-inf` outside the support, or the entry must have a constraint. It mixes slowly if entries
+    are strongly dependent, and cannot move those that a fixed total ties together.
 
     Attributes:
         step_size: Jumps have the length `1 + floor(step_size * E)` for a standard exponential `E`.
@@ -99,7 +100,8 @@ class Enumerate(EntrywiseKernel):
 
     This is Gibbs sampling (Geman and Geman, 1984), and it leaves the target invariant. A step costs
     `categories - 1` density calls for each entry. For many labels that are independent given the
-    rest, a `Conditional` draws them all at once.
+    rest, a `Conditional` draws them all at once. It cannot cross between modes that differ in
+    several labels at once.
 
     Attributes:
         categories: The number of labels, up to 4,096.

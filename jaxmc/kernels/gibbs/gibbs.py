@@ -79,7 +79,8 @@ class Conditional(VisitingKernel):
     """An exact draw of a block from its full conditional, for `Gibbs` (Gelfand and Smith, 1990).
 
     Reversible if `draw` agrees with the target, which `jaxmc.testing.check_conditionals` tests. It
-    costs no density call; a run of conditionals is followed by one, to keep the state's value.
+    costs no density call; a run of conditionals is followed by one, to keep the state's value. It
+    mixes slowly if its block depends strongly on the others, and a ladder or a bias refuses it.
 
     Attributes:
         draw: `draw(key, position, *args)` gets the whole position and returns its own block.

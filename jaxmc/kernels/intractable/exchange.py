@@ -27,7 +27,8 @@ class Exchange(AuxiliaryKernel):
     Reversible for an `Intractable` posterior, exactly. A step is a random-walk proposal and one
     exact draw from the model there, and an independent draw takes about `7 d` steps. A draw that
     fails makes the run invalid, since rejecting its proposal would cut off part of the posterior.
-    Its other settings are those of `EuclideanKernel`.
+    So it does badly where exact draws are slow, as on a large, ordered lattice. Its other settings
+    are those of `EuclideanKernel`.
 
     Attributes:
         max_sweeps: Passed on to the model's exact draw, unless it is `None`.

@@ -24,6 +24,7 @@ class HitAndRun(EuclideanKernel):
 
     Reversible. A step costs one density call, and an independent draw takes several times `d`
     steps. The distance is normal with the standard deviation `step_size`, or uniform on a chord.
+    It does badly on a long, thin target until the metric fits it, and in many dimensions.
 
     Attributes:
         chord: For a target that is `-inf` outside a bounded convex body, such as a `Polytope`.

@@ -57,8 +57,9 @@ class MultipleTry(RandomWalk):
 class MultipleTryHastings(MetropolisHastings):
     """`MultipleTry` with any proposal, on real or discrete states (Liu, Liang and Wong, 2000).
 
-    Reversible, at `2 * tries - 1` density calls a step. Its other settings are those of
-    `MetropolisHastings`, which it is with one try.
+    Reversible, at `2 * tries - 1` density calls a step. It pays only where a batch of calls costs
+    little more than one. Its other settings are those of `MetropolisHastings`, which it is with one
+    try.
 
     Attributes:
         tries: Proposals in a step, up to 4,096.

@@ -48,6 +48,7 @@ class CoordinateWalk(RandomWalk):
 
     It leaves any target on real arrays invariant, but is not reversible. A step costs `d` density
     calls. With `metric="diagonal"` the axes are the coordinates, each with its own tuned scale.
+    It mixes slowly if the target is strongly correlated across those axes.
     """
 
     def transition(self, noise: Noise, target: Unconstrained, state: Point) -> tuple[Point, Info]:

@@ -25,7 +25,8 @@ class Mutation(Kernel):
 
     Reversible for any target on bits. A step costs one density call, and it takes about `d` steps
     to try every bit. An even number of flips keeps the parity of the ones, so mix that with an
-    odd number. By default it flips one bit.
+    odd number. By default it flips one bit. On a peaked target, many flips at once are nearly
+    always refused.
 
     Attributes:
         bits: How many distinct entries to flip.

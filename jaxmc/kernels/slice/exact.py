@@ -20,7 +20,8 @@ class ExactSlice(Kernel):
     """Draw a height under the density, then a uniform point of the set above it (Neal, 2003).
 
     Reversible, on real or discrete states, if `draw` is right. A step costs one density call, and a
-    draw that falls below the height is rejected and reported.
+    draw that falls below the height is rejected and reported. The height moves by only about one
+    a step, so in `d` dimensions an independent draw takes about `d` steps.
 
     Attributes:
         draw: `draw(key, log_height, position, *args)` returns a uniform draw of
