@@ -162,3 +162,14 @@ def test_jumps_carry_skewed_modes_in_many_dimensions():
     result = quietly(0, logdensity, np.zeros(150))
     assert_mean(result, 0.75, lambda x: x.mean() > 4)
     assert result.estimates["mode_entries"].min() > 50
+
+
+def test_an_inner_kernels_own_step_is_used():
+    class Still(mc.RandomWalk):
+        def step(self, key, target, state):
+            return state, mc.Info(extras={"own": 1})
+
+    kernel, target = mc.ModeJumps(Still()), lambda x: -(x**2)
+    assert (
+        "own" in jax.eval_shape(lambda: kernel.step(0, target, kernel.init(target, 0.0)))[1].extras
+    )

@@ -13,6 +13,7 @@ from jaxmc.core.arrays import PyTree, namespace
 from jaxmc.core.cache import Cache
 from jaxmc.core.errors import Problem
 from jaxmc.core.info import Fault, Info, totals
+from jaxmc.core.kernel import noise_driven
 from jaxmc.core.position import precision
 from jaxmc.core.random import Noise, NoiseShape, choose
 from jaxmc.core.target import Point, Target
@@ -71,7 +72,7 @@ class ModeJumps(RealKernel):
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         within, across = noise.shared_out(self._shapes(target, state.position))
-        state, info = self.kernel.move(within, target, state)
+        state, info = noise_driven(self.kernel).move(within, target, state)
         if self.modes is None:
             return state, info
         state, jump = self._jump(across, target, state)
@@ -129,7 +130,7 @@ class ModeJumps(RealKernel):
 
     def _shapes(self, target: Target, position: PyTree) -> list[NoiseShape]:
         own = super().noise_shape(target, position)._replace(uniforms=4)
-        return [self.kernel.noise_shape(target, position), own]
+        return [noise_driven(self.kernel).noise_shape(target, position), own]
 
     def _jump(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         assert self.modes is not None
