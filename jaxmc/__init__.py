@@ -35,6 +35,7 @@ from jaxmc.run.summary import Summary
 
 if TYPE_CHECKING:
     from jaxmc import direct, imputation, interop, lattice, markov, plot, testing, tours
+    from jaxmc.core.struct import static
     from jaxmc.estimate.abc import abc_rejection
     from jaxmc.estimate.anneal import Optimum, anneal
     from jaxmc.estimate.expectation import expectation
@@ -153,6 +154,7 @@ __all__ = [
     "plot",
     "sample",
     "smc",
+    "static",
     "testing",
     "tours",
 ]
@@ -192,6 +194,7 @@ _LAZY = {
     "load": "run.checkpoint.results",
     "WALNUTS": "kernels.gradient.walnuts",
     "ModeJumps": "kernels.jumps",
+    "static": "core.struct",
 }
 
 

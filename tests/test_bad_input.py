@@ -221,7 +221,9 @@ def test_nan_in_one_of_many_data_sets_spoils_that_member_alone():
     assert_mean(jax.tree.map(lambda x: x[good], result), data[good].mean(1))
     assert [p.member for p in result.problems if p.cause == "bad_start_density"] == [(37,)]
     assert result.summary()["x"]["mean"].shape == result.num_gradients.shape == (100,)
-    assert result.to_arviz().posterior["x"].shape == (4, 500, 100)
+    exported = result.to_arviz(log_likelihood={"y": np.zeros((4, 500, 3))})
+    assert exported.posterior["x"].shape == (4, 500, 100)
+    assert exported.log_likelihood["y"].shape == (4, 500, 3)
 
 
 @pytest.mark.slow
@@ -285,3 +287,17 @@ def test_a_funnel_does_not_pass_as_healthy():
 
     with pytest.warns(mc.SamplingWarning):
         mc.sample(0, funnel, np.zeros(10))
+
+
+def test_first_slips_are_named():
+    with pytest.raises(ValueError, match="key must be"):
+        mc.sample(normal, 0.0, mc.NUTS())
+    for density in (lambda x: np.exp(np.asarray(x)), lambda x: x if x > 0 else -x):
+        with pytest.raises(TypeError, match=r"jax\.numpy.*jnp\.where"):
+            mc.sample(0, density, 0.0)
+
+
+@every([mc.NUTS(), mc.RandomWalk(), mc.ParallelTempering(mc.MALA())])
+def test_a_real_valued_kernel_is_refused_on_spins(kernel):
+    with pytest.raises(mc.SamplingError, match="Ising are discrete"):
+        mc.sample(0, mc.lattice.Ising((4, 4), 0.3), np.ones((4, 4), np.int8), kernel)

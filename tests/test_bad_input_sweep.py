@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 def jump(key, position):
     leaves, structure = jax.tree.flatten(position)
     pairs = zip(jax.random.split(key, len(leaves)), leaves, strict=True)
-    return structure.unflatten([x + 1.5 * jax.random.normal(k, x.shape, x.dtype) for k, x in pairs])
+    return structure.unflatten([x + 1.5 * jax.random.normal(k, x.shape, "f") for k, x in pairs])
 
 
 def no_preference(to, frm):
@@ -80,7 +80,10 @@ def name(request):
 
 @pytest.fixture
 def run(name):
-    def sample(density, start=(1.0, 1.0), draws=6000):
+    # A few draws hold most of the dynamic weights, so the same precision takes many more.
+    enough = 120_000 if "DynamicWeighting" in name else 6000
+
+    def sample(density, start=(1.0, 1.0), draws=enough):
         position = dict(zip("ab", np.asarray(start, "f").T, strict=True))
         position = mc.PerChain(position) if np.ndim(start) == 2 else position
         number = np.int32(list(DENSITIES).index(density))

@@ -107,6 +107,40 @@ def test_derivatives_from_weighted_draws(kernel):
 
 
 @pytest.mark.slow
+def test_two_modes_give_the_right_derivative_or_nan():
+    def mean(weight, gap=6.0, **options):
+        def logdensity(x):
+            return jnp.logaddexp(
+                jnp.log(weight) + normal(x - gap), jnp.log1p(-weight) + normal(x + gap)
+            )
+
+        return mc.expectation(0, lambda x: x, logdensity, 0.0, draws=10_000, **options)
+
+    values, slopes = jax.jvp(lambda weight: mean(weight, batches=BATCHES), (0.8,), (1.0,))
+    assert_batches(values, 3.6)
+    assert_batches(slopes, 12.0)
+
+    with pytest.warns(mc.SamplingWarning, match="NaN.*ModeJumps"):
+        found = jax.jit(jax.vmap(jax.value_and_grad(mean), (None, 0)))(0.8, np.array([6.0, 0.5]))
+        jax.effects_barrier()
+    assert np.isnan(found).tolist() == [[True, False]] * 2
+
+
+@pytest.mark.slow
+def test_a_bare_grad_warns_and_raises():
+    def mean(shift):
+        kernel = mc.RandomWalk(1e-3)
+        return mc.expectation(0, jnp.sin, lambda x: normal(x - shift), 0.0, kernel, warmup=0)
+
+    with pytest.warns(mc.SamplingWarning, match="R-hat"):
+        jax.grad(mean)(3.0)
+    with pytest.raises(mc.SamplingError, match="NaN"):
+        jax.grad(mean)(np.nan)
+    with pytest.raises(TypeError, match="position alone"):
+        mc.expectation(0, lambda x, y: x, lambda x, y: normal(x), 0.0, args=(1.0,))
+
+
+@pytest.mark.slow
 def test_closures_in_reverse_mode_and_a_run_that_is_not_valid(monkeypatch):
     monkeypatch.setattr(sensitivity, "_GROUP_ENTRIES", 2**14)
 

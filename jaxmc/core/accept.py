@@ -15,7 +15,7 @@ Rule = Callable[[Array], Array]
 
 
 class Metropolis(Struct):
-    """Accept with probability `min(1, R)`, which has the least asymptotic variance."""
+    """Accept with probability `min(1, R)`, which has the least variance (Peskun, 1973)."""
 
     def __call__(self, log_ratio: Array) -> Array:
         return jnp.exp(jnp.minimum(log_ratio, 0))

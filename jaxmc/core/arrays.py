@@ -31,6 +31,23 @@ def select(condition: Array, on_true: PyTree, on_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)
 
 
+def blank_unless(valid: AnyArray, tree: PyTree, floats_only: bool = False) -> PyTree:
+    """NaN, or the lowest integer, in place of values whose leading axes are not `valid`."""
+    if not is_traced(valid) and np.all(valid):
+        return tree
+    xp = namespace(valid, tree)
+
+    def blank(x: AnyArray) -> AnyArray:
+        keep = xp.expand_dims(valid, tuple(range(np.ndim(valid), x.ndim)))
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            return x * xp.where(keep, 1, xp.nan).astype(x.dtype)  # derivatives are NaN too
+        if floats_only:
+            return x
+        return xp.where(keep, x, False if x.dtype == bool else jnp.iinfo(x.dtype).min)
+
+    return jax.tree.map(blank, tree)
+
+
 def full_precision() -> Any:
     """A context for exact float32 matrix products, unless the user has chosen otherwise."""
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace
+from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, take
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.position import as_stack
 from jaxmc.core.struct import Struct
@@ -42,7 +42,7 @@ class Members(Extended):
     def conformed(self, conform: Callable[[PyTree], PyTree]) -> "Members":
         """The members in the dtypes that `conform` gives to one position."""
         given = as_stack(self.positions, "Members", "member")
-        like = conform(jax.tree.map(lambda x: x[0], given))
+        like = conform(take(given, 0))
         return Members(jax.tree.map(lambda x, one: x.astype(one.dtype), given, like))
 
 

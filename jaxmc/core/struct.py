@@ -8,7 +8,10 @@ import jax
 
 
 def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
-    """A field that is part of the compiled program: changing it compiles again."""
+    """A field of a kernel that is part of the compiled program, such as the length of a loop.
+
+    Other numbers are traced. Changing a static one compiles again.
+    """
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 
 

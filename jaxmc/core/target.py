@@ -91,6 +91,11 @@ class Target(Struct):
         """The user's whole position, of which this target may see only a block."""
         return position
 
+    @property
+    def is_discrete(self) -> bool:
+        """Whether it is known to have only finitely many states."""
+        return False
+
     def default_kernel(self) -> Any:
         """The kernel that suits this target's structure, or `None` for the general default."""
         return None

@@ -28,21 +28,6 @@ def verify(condition: AnyArray, message: str | Callable[[], str]) -> AnyArray:
     return condition
 
 
-def blank_unless(valid: AnyArray, tree: PyTree) -> PyTree:
-    """NaN, or the lowest integer, in place of values whose leading axes are not `valid`."""
-    if not is_traced(valid) and np.all(valid):
-        return tree
-    xp = namespace(valid, tree)
-
-    def blank(x: AnyArray) -> AnyArray:
-        keep = xp.expand_dims(valid, tuple(range(valid.ndim, x.ndim)))
-        if jnp.issubdtype(x.dtype, jnp.inexact):
-            return x * xp.where(keep, 1, xp.nan).astype(x.dtype)  # derivatives are NaN too
-        return xp.where(keep, x, False if x.dtype == bool else jnp.iinfo(x.dtype).min)
-
-    return jax.tree.map(blank, tree)
-
-
 def all_finite(tree: PyTree) -> AnyArray:
     xp = namespace(tree)
     return xp.asarray([xp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import AnyArray, PyTree, namespace
+from jaxmc.core.arrays import AnyArray, PyTree, blank_unless, namespace
 from jaxmc.core.struct import Struct
-from jaxmc.direct.checks import blank_unless, verify
+from jaxmc.direct.checks import verify
 from jaxmc.direct.simulate import each
 from jaxmc.direct.tail import as_wide_floats, tail_shape, warn_if_heavy
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from jaxmc.core.arrays import AnyArray, Array, is_traced, matmul, namespace
+from jaxmc.core.arrays import AnyArray, Array, blank_unless, is_traced, matmul, namespace
 from jaxmc.core.checks import count
 from jaxmc.core.random import as_key
-from jaxmc.direct.checks import as_real, blank_unless, verify
+from jaxmc.direct.checks import as_real, verify
 
 # Relative to the standard deviations. It allows for a matrix that was inverted in float32.
 _ASYMMETRY = 1e-3

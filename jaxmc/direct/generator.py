@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, namespace
+from jaxmc.core.arrays import Array, blank_unless, namespace
 from jaxmc.core.checks import count
-from jaxmc.direct.checks import blank_unless, verify
+from jaxmc.direct.checks import verify
 
 _MULTIPLIER, _MODULUS = 16807, 2**31 - 1
 _QUOTIENT, _REMAINDER = divmod(_MODULUS, _MULTIPLIER)

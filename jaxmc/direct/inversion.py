@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, blank_unless
 from jaxmc.core.checks import count
 from jaxmc.core.random import as_key
 from jaxmc.core.struct import Struct
-from jaxmc.direct.checks import all_finite, as_real, blank_unless, verify
+from jaxmc.direct.checks import all_finite, as_real, verify
 from jaxmc.direct.simulate import run, uniforms
 
 # How far a total probability may be from one. It allows for numbers that were rounded to float32.

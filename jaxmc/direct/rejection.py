@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, blank_unless
 from jaxmc.core.checks import count
 from jaxmc.core.random import as_key
-from jaxmc.direct.checks import all_finite, as_real, blank_unless, verify
+from jaxmc.direct.checks import all_finite, as_real, verify
 from jaxmc.direct.inversion import Sample
 from jaxmc.direct.simulate import candidates, log_weight, run, uniforms
 

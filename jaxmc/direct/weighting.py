@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.arrays import AnyArray, Array, PyTree, namespace
+from jaxmc.core.arrays import AnyArray, Array, PyTree, blank_unless, namespace
 from jaxmc.core.checks import count
 from jaxmc.core.random import as_key
 from jaxmc.core.struct import Struct
-from jaxmc.direct.checks import blank_unless, verify
+from jaxmc.direct.checks import verify
 from jaxmc.direct.estimate import Estimate, Statistics, as_draws, mean_of, summarise
 from jaxmc.direct.simulate import candidates, each, log_weight, run
 from jaxmc.direct.tail import as_wide_floats, pareto_k, warn_if_heavy

@@ -10,14 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import AnyArray, Array, PyTree, full_precision, is_traced, namespace
+from jaxmc.core.arrays import (
+    AnyArray,
+    Array,
+    PyTree,
+    blank_unless,
+    full_precision,
+    is_traced,
+    namespace,
+)
 from jaxmc.core.checks import count, require_functions
 from jaxmc.core.errors import SamplingWarning
 from jaxmc.core.position import precision
 from jaxmc.core.program import Program, call, equations, trace
 from jaxmc.core.random import as_key
 from jaxmc.core.target import Target
-from jaxmc.direct.checks import blank_unless, verify
+from jaxmc.direct.checks import verify
 from jaxmc.direct.inversion import Sample
 from jaxmc.kernels.intractable.abc import WHY_NO_DERIVATIVE, Comparison
 from jaxmc.run import inputs

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxmc import diagnostics
 from jaxmc.core import checks
-from jaxmc.core.arrays import Array, PyTree, is_traced, namespace, take
+from jaxmc.core.arrays import Array, PyTree, blank_unless, is_traced, namespace, take
 from jaxmc.core.errors import SamplingError, SamplingWarning
 from jaxmc.core.info import describe
 from jaxmc.core.kernel import Kernel
@@ -20,7 +20,7 @@ from jaxmc.core.position import cast_like, size_of
 from jaxmc.core.random import as_key
 from jaxmc.core.struct import Struct
 from jaxmc.core.target import as_target
-from jaxmc.direct.checks import blank_unless, verify
+from jaxmc.direct.checks import verify
 from jaxmc.direct.simulate import run
 from jaxmc.estimate.fitting import Fitting
 from jaxmc.estimate.pseudo_likelihood import pseudo_peak

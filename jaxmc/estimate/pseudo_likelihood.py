@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from jaxmc.core.arrays import Array, PyTree
+from jaxmc.core.arrays import Array, PyTree, blank_unless
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.info import describe
-from jaxmc.direct.checks import blank_unless, verify
+from jaxmc.direct.checks import verify
 from jaxmc.direct.simulate import run
 from jaxmc.estimate.fitting import Fitting
 from jaxmc.estimate.newton import Peak, maximise

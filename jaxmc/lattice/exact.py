@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, select
+from jaxmc.core.arrays import Array, PyTree, is_traced, select, take
 from jaxmc.core.checks import count
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.lockstep import any_chain
@@ -126,9 +126,9 @@ def _coalesce(
         sweeps = jnp.minimum(jnp.maximum(2 * carry[0], _FIRST_SWEEPS), limit)
         ends = lax.fori_loop(0, sweeps, lambda i, x: sweep(_seed_at(seed, sweeps - i), x), bounds)
         agree = jnp.array([(x[0] == x[1]).all() for x in jax.tree.leaves(ends)]).all()
-        return sweeps, jax.tree.map(lambda x: x[0], ends), agree | skip
+        return sweeps, take(ends, 0), agree | skip
 
-    start = (jnp.int32(0), jax.tree.map(lambda x: x[0], bounds), jnp.asarray(skip))
+    start = (jnp.int32(0), take(bounds, 0), jnp.asarray(skip))
     return lax.while_loop(lambda c: any_chain(~c[2]) & (c[0] < limit), go_back, start)[1:]
 
 

@@ -15,10 +15,9 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxmc.core.arrays import Array
+from jaxmc.core.arrays import Array, lookup
 from jaxmc.core.random import unfused, unit_interval
 from jaxmc.core.struct import Struct, static
-from jaxmc.kernels.flat.biased import entry
 from jaxmc.lattice.flat_layout import Colour, Layout, Levels
 from jaxmc.lattice.geometry import weighted
 from jaxmc.lattice.ising import SpinModel
@@ -93,10 +92,10 @@ class Updates(Struct):
             return (sites, levels), jax.tree.map(lambda *x: jnp.stack(x), *turns)
 
         by_site = jnp.moveaxis(values.astype(jnp.int8), 2, 0)
-        start = [entry(by_site, colour.sites) for colour in colours], levels + offsets[:, None]
+        start = [lookup(by_site, colour.sites) for colour in colours], levels + offsets[:, None]
         (sites, _), turns = lax.scan(sweep, start, jnp.moveaxis(words, 0, 3))
         places = np.argsort(self.layout.order)
-        by_site = unfused(lambda: entry(jnp.concatenate(sites), places), words[0, 0, 0, 0])
+        by_site = unfused(lambda: lookup(jnp.concatenate(sites), places), words[0, 0, 0, 0])
         turns = (lax.collapse(x, 0, 2).swapaxes(0, 1) for x in turns)
         return Swept(jnp.moveaxis(by_site, 0, 2).astype(values.dtype), *turns)
 
@@ -124,7 +123,7 @@ class Updates(Struct):
                 for x in (path, active_jumps, words[0], words[1])
             )
             jump = jump.astype(level.dtype)
-            bar = entry(table, (level + (jump + reach) * size) & (len(table) - 1))
+            bar = lookup(table, (level + (jump + reach) * size) & (len(table) - 1))
             level = jnp.where(_spread(pair, walkers) < bar, level + jump, level)
             return lax.dynamic_update_index_in_dim(
                 path, level, site + 1, 0, allow_negative_indices=False
@@ -139,7 +138,7 @@ class Updates(Struct):
         """What each new value adds to the level, and to the rest of the log density."""
         model, terms = self.model, []
         for places, bonds in zip(colour.neighbours, colour.bonds[..., None, None], strict=True):
-            other = entry(others, places)
+            other = lookup(others, places)
             factor = None if model.couplings is None else jnp.ravel(model.couplings)[bonds]
             term = weighted(model.pair(new, other) - model.pair(old, other), factor)
             terms.append(term if bonds.min() >= 0 else jnp.where(bonds < 0, 0, term))

@@ -127,7 +127,7 @@ class SpinModel(LatticeModel):
 
 
 class Ising(SpinModel):
-    """Spins of ±1 with weight `exp(beta * (bond_sum + field * spin_sum))`.
+    """Spins of ±1 with weight `exp(beta * (bond_sum + field * spin_sum))` (Ising, 1925).
 
     Args:
         shape: The sides of a grid in one, two or three dimensions, or a `Graph`.

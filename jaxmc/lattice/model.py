@@ -76,6 +76,10 @@ class LatticeModel(Target):
         """The log of the number of states, or `None` if it is not finite."""
         raise NotImplementedError
 
+    @property
+    def is_discrete(self) -> bool:
+        return self.log_count is not None
+
     def scaled(self, factor: Scalar) -> Self:
         """The model whose log density is `factor` times this one's. It may be traced, and 0."""
         raise NotImplementedError

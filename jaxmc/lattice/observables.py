@@ -12,7 +12,7 @@ from jaxmc.core.arrays import AnyArray, namespace
 _WINDOW = 6
 
 
-class Estimate(NamedTuple):
+class Measurement(NamedTuple):
     """A value and its standard error. Both have the batch axes of the run."""
 
     value: Any
@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
     def __repr__(self) -> str:
         if isinstance(self.value, np.floating):
             return f"{self.value:.6g} ± {self.mcse:.2g}"
-        return f"Estimate(value={self.value!r}, mcse={self.mcse!r})"
+        return f"Measurement(value={self.value!r}, mcse={self.mcse!r})"
 
 
 class Observables(NamedTuple):
@@ -37,13 +37,13 @@ class Observables(NamedTuple):
         magnetization_time: The same for `|m|`.
     """
 
-    energy: Estimate
-    abs_magnetization: Estimate
-    specific_heat: Estimate
-    susceptibility: Estimate
-    binder_cumulant: Estimate
-    energy_time: Estimate
-    magnetization_time: Estimate
+    energy: Measurement
+    abs_magnetization: Measurement
+    specific_heat: Measurement
+    susceptibility: Measurement
+    binder_cumulant: Measurement
+    energy_time: Measurement
+    magnetization_time: Measurement
 
 
 def observables(model: Any, result: Any) -> Observables:
@@ -71,19 +71,19 @@ def observables(model: Any, result: Any) -> Observables:
         )
     beta, count = xp.asarray(model.beta, dtype), e.shape[0] * e.shape[1]
 
-    def blanked(value: AnyArray, error: AnyArray) -> Estimate:
-        return Estimate(*(xp.where(result.valid, x, xp.nan)[()] for x in (value, error)))
+    def blanked(value: AnyArray, error: AnyArray) -> Measurement:
+        return Measurement(*(xp.where(result.valid, x, xp.nan)[()] for x in (value, error)))
 
-    def mean(x: AnyArray) -> Estimate:
+    def mean(x: AnyArray) -> Measurement:
         return blanked(x.mean((0, 1)), diagnostics.mcse(x))
 
-    def variance(x: AnyArray, scale: AnyArray) -> Estimate:
+    def variance(x: AnyArray, scale: AnyArray) -> Measurement:
         value, error = mean((x - x.mean((0, 1))) ** 2)
         # Deviations from the run's own mean fall short by the variance of that mean.
         value += xp.nan_to_num(diagnostics.mcse(x)) ** 2
-        return Estimate(scale * value, abs(scale) * error)
+        return Measurement(scale * value, abs(scale) * error)
 
-    def time(x: AnyArray) -> Estimate:
+    def time(x: AnyArray) -> Measurement:
         value = count / (2 * diagnostics.ess(x, "mean"))
         return blanked(value, value * xp.sqrt(2 * (2 * _WINDOW * value + 1) / count))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree, namespace, select, traced_once
+from jaxmc.core.arrays import Array, PyTree, namespace, select, take, traced_once
 from jaxmc.core.chains_last import suits_last_axis, vmap_last
 from jaxmc.core.devices import CHAINS, all_shares, own_share
 from jaxmc.core.info import Info
@@ -76,7 +76,7 @@ class Batch:
 
     def __init__(self, job: Job, kernel: Kernel, states: Point) -> None:
         self._job, self.chains, self.axis = job, len(states.log_density), chain_axis(states)
-        one = jax.tree.map(lambda x: x[0], states)
+        one = take(states, 0)
         self._shape = noise_driven(kernel).noise_shape(job.target, start_of(one))
         chains = job.all_chains or self.chains
         if chains * self._shape.size > 2**32:  # the generator's counter would wrap
@@ -92,7 +92,7 @@ class Batch:
         )
 
         states = self.inward(states)
-        noise = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], self.noise(jnp.int32(0))))
+        noise = jax.eval_shape(lambda: take(self.noise(jnp.int32(0)), 0))
         move, keep = self.move.trace(kernel, noise, states), self.keep.trace(states)
         self.row = (keep.out_info, move.out_info[1])
         self.is_small = xla_cpu.fits_one_function(move.jaxpr, keep.jaxpr)

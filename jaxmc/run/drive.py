@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.arrays import Array, PyTree, traced_once
+from jaxmc.core.arrays import Array, PyTree, take, traced_once
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.layered import pooled_members
 from jaxmc.core.program import call, has_users_code
@@ -109,7 +109,7 @@ def _run_windows(
             rows = kept.added(Rows.of(rows, states, keeping.is_digested), first, count, length)
         return rows, tuner, states, counts.at[is_sampling.astype(np.int32)].add(new)
 
-    shapes = run_window.eval_shape(tuner, states, jax.tree.map(lambda x: x[0], table))
+    shapes = run_window.eval_shape(tuner, states, take(table, 0))
     counts, kept = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes[2:])
     if keeping.is_streamed:
         like = Rows.of(kept, states, keeping.is_digested)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.arrays import Array, PyTree, is_traced, take
 from jaxmc.core.cache import Cache
 from jaxmc.core.errors import Problem
 from jaxmc.core.kernel import Kernel
@@ -37,16 +37,17 @@ def execute(
     journal: Journal | None = None,
 ) -> Result:
     """Launch, tune and sample. Nothing is raised or warned about the draws."""
-    chains, one = len(jax.tree.leaves(positions)[0]), jax.tree.map(lambda x: x[0], positions)
+    chains, one = len(jax.tree.leaves(positions)[0]), take(positions, 0)
     given_kernel = kernel
     record, is_digested = inputs.bind_record(request.record, target, plain(one))
     sizes = Sizes.of(kernel, record, plain(one), chains)
     sizes.require_memory(request)
 
     sources = (kernel, target, positions, record, inputs.closed_over(kernel, target, record, one))
-    traced = is_traced(seed, sources)
-    if traced:
+    if is_traced(sources):
         kernel, target, positions, record, _ = jax.lax.stop_gradient(sources)
+    # Under a bare `grad` these are plain values again, and the run can do all that others do.
+    traced = is_traced(seed, kernel, target, positions, record, sources[-1])
 
     def job_for(tuner: Tuner, states: Any) -> Job:
         own = sizes.with_members(states)
@@ -66,6 +67,7 @@ def execute(
         exact=exact,
         traced=traced,
         adaptive=request.is_default,
+        is_warm=request.follows_pilot,
         meanwhile=lambda tuner, states: compiling_ahead(job_for(tuner, states), tuner, states),
     )
     job, members = job_for(start.tuner, start.states), pooled_members(start.states)
@@ -80,12 +82,12 @@ def execute(
     keeping, stopped_at = Keeping(request.draws, bool(request.stream), is_digested), None
     if traced:
         outcome = run_traced(job, start, schedule, evidence, keeping)
-        outcome = derivatives.undefined(outcome, sources)
     else:
         if journal:
             journal.begin(start.report.log_density, members)
         run = (job, start, schedule, evidence, keeping)
         outcome, stopped_at = run_from_host(*run, journal, request.progress)
+    outcome = derivatives.undefined(outcome, sources)
 
     rows = outcome.rows.by_member() if members and not request.stream else outcome.rows
     evidence = outcome.evidence.replace(

@@ -22,6 +22,16 @@ _STATISTICS = {
     "tree_depth": "tree_depth",
     "reached_max_treedepth": "truncated",
 }
+# ArviZ 0.23 takes these as keywords, and 1.x among the groups.
+_USERS_GROUPS = (
+    "log_likelihood",
+    "observed_data",
+    "constant_data",
+    "posterior_predictive",
+    "predictions",
+    "prior",
+    "prior_predictive",
+)
 
 
 def resampled(draws: PyTree, weighting: Weighting) -> PyTree:
@@ -74,6 +84,7 @@ def to_arviz(draws: PyTree, info: Info, step_size: Any, batch_axes: int, **optio
         for group, arrays in (("posterior", named), ("sample_stats", statistics))
     }
     groups = {name: arrays for name, arrays in groups.items() if arrays}
+    groups |= {name: options.pop(name) for name in _USERS_GROUPS if name in options}
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(**groups, **options)
     return arviz.from_dict(groups, **options)

@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.errors import ConcretizationTypeError, TracerArrayConversionError
 
-from jaxmc.core.arrays import PyTree, namespace
+from jaxmc.core.arrays import PyTree, namespace, take
+from jaxmc.core.cache import Cache
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel, require_start
 from jaxmc.core.layered import plain
@@ -35,7 +37,7 @@ def first_and_count(position: PyTree, chains: int) -> tuple[PyTree, int]:
     if not isinstance(position, PerChain):
         return position, chains
     given = as_stack(position.positions, "PerChain", "chain")
-    return jax.tree.map(lambda x: x[0], given), len(jax.tree.leaves(given)[0])
+    return take(given, 0), len(jax.tree.leaves(given)[0])
 
 
 def starts(kernel: Kernel, target: Target, position: PyTree, chains: int) -> tuple[PyTree, PyTree]:
@@ -50,6 +52,16 @@ def starts(kernel: Kernel, target: Target, position: PyTree, chains: int) -> tup
         return namespace(x).broadcast_to(x.astype(like.dtype, copy=False), (chains, *like.shape))
 
     return one, jax.tree.map(for_all, given, one)
+
+
+def require_suitable(kernel: Kernel, target: Target) -> None:
+    """Refuse to move through real numbers on a model whose states can be counted."""
+    for atom in kernel.atoms() if target.is_discrete else ():
+        if atom.kernel.cache >= Cache.COORDINATES:
+            raise SamplingError(
+                f"{type(atom.kernel).__name__} moves real numbers, and the states of "
+                f"{type(target).__name__} are discrete. Leave kernel=None for the model's own."
+            )
 
 
 def gather_target(target: TargetLike, args: Any, constraints: PyTree) -> Target:
@@ -70,7 +82,14 @@ def gather_target(target: TargetLike, args: Any, constraints: PyTree) -> Target:
 def bind_target(target: Target, position: PyTree) -> Target:
     """The target with its data on the device, and the user's function traced afresh."""
     if (function := target.function) is not None:  # else the model is its own density
-        checked = detach(lambda x, *args: Target(function, args)(x), position, *target.args)
+        try:
+            checked = detach(lambda x, *args: Target(function, args)(x), position, *target.args)
+        except (TracerArrayConversionError, ConcretizationTypeError) as error:
+            error.add_note(
+                "Write the log density with jax.numpy and jax.scipy, not NumPy or SciPy, and "
+                "with jnp.where in place of if."
+            )
+            raise
         target = target.replace(function=checked)
     target.space(position)  # names a faulty constraint before JAX trips over it
     return jax.device_put(target)

@@ -54,11 +54,13 @@ def launch(
     traced: bool,
     meanwhile: Callable[[Tuner, Point], AbstractContextManager[Any]],
     adaptive: bool = False,
+    is_warm: bool = False,
 ) -> Launch:
     """Check the starts; with `tune`, let the kernel's tuner move them unless they are `exact`.
 
     That happens inside `meanwhile(tuner, states)`, which gets their shapes if those are known.
     With `adaptive`, the kernel is the default, and its tuner may change it.
+    With `is_warm`, the starts are where another run ended.
     """
     options = () if traced else xla_cpu.setup_options(target.function)
     stays = not tune or type(kernel.tuner()).begin is Tuner.begin
@@ -69,8 +71,8 @@ def launch(
     else:
         given, report = call(start_chains, kernel, target, positions, options=options)
     report = report if is_traced(report) else jax.tree.map(np.asarray, report)
-    if tune and not exact:
-        # A missing gradient at one point does not matter if no chain has to start there.
+    if is_warm or (tune and not exact):
+        # A missing gradient at one point matters only if the user makes a chain start there.
         report = report.replace(bad_gradients=report.bad_gradients & False)
     if not traced and not report.valid:
         _refuse(kernel, target, positions, report)

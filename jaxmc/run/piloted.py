@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 
-from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.arrays import Array, PyTree, is_traced, take
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.layered import Extended, plain
@@ -48,7 +48,7 @@ def _both_runs(
     request: Request,
     journal: Callable[[str], Journal | None],
 ) -> Result:
-    one = jax.tree.map(lambda x: x[0], positions)
+    one = take(positions, 0)
     if request.warmup == 0 or not (pilot := kernel.pilot(target, one)):
         return execute(seed, kernel, target, positions, exact, request, journal("main"))
 
@@ -65,7 +65,7 @@ def _both_runs(
     if not is_traced(run) and not run.valid:
         raise SamplingError("\n".join(map(str, run.problems)))
     kernel, positions = pilot.conclude(run.kernel, run.estimates, run.state)
-    request = request.replace(warmup=0)
+    request = request.replace(warmup=0, follows_pilot=True)
     result = execute(seed, kernel, target, positions, True, request, journal("main"))
     counts = jax.tree.map(operator.add, result.gradient_counts, run.gradient_counts)
     return result.replace(gradient_counts=counts)

@@ -38,6 +38,13 @@ _BAD_DRAW = (
     "density is -inf outside a chord's body.",
 )
 
+MISSED_MODES = Problem(
+    "modes",
+    "Warm-up saw a second mode, and a traced run cannot change its kernel, so the weights of the "
+    "modes are probably wrong.",
+    "Pass kernel=jaxmc.ModeJumps(), or call sample outside jit and vmap.",
+)
+
 
 def find_problems(
     evidence: Evidence, draws: PyTree, weighting: Weighting, own: Callable[[], list[Problem]]
@@ -140,19 +147,15 @@ def _rounding_problem(evidence: Evidence, effect: str) -> Problem:
         "rounding",
         f"The log density is about {evidence.log_density.max():.3g}, where {dtype} rounding of "
         f"{evidence.rounding:.2g} {effect} the accept test.",
-        "Drop large constants from the density"
+        ("Check the density's sign. " if evidence.log_density.max() > 0 else "")
+        + "Drop large constants from the density"
         + ("." if dtype == np.float64 else f", or {_USE_FLOAT64}."),
     )
 
 
 def _step_problems(evidence: Evidence) -> Iterator[Problem]:
     if evidence.missed_modes:
-        yield Problem(
-            "modes",
-            "Warm-up saw a second mode, and a traced run cannot change its kernel, so the weights "
-            "of the modes are probably wrong.",
-            "Pass kernel=jaxmc.ModeJumps(), or call sample outside jit and vmap.",
-        )
+        yield MISSED_MODES
     counts = evidence.counts
     steps = evidence.steps * len(evidence.log_density)
     findings = (

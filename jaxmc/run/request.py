@@ -25,6 +25,7 @@ class Request:
     mesh: Any = None
     backend: str | None = None
     is_default: bool = False  # whether the kernel was left to `sample`, so warm-up may change it
+    follows_pilot: bool = False  # whether the starts are where another run ended
 
     def __post_init__(self) -> None:
         for name, least in (("draws", 1), ("thin", 1), ("warmup", 0)):

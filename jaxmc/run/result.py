@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc import diagnostics
-from jaxmc.core.arrays import AnyArray, PyTree, is_traced, namespace
+from jaxmc.core.arrays import AnyArray, PyTree, blank_unless, is_traced, namespace
 from jaxmc.core.errors import Problem, SamplingError, SamplingWarning
 from jaxmc.core.info import Info
 from jaxmc.core.struct import Struct, static
@@ -123,7 +123,7 @@ class Result(Struct):
     def summary(self) -> Summary:
         """Means, quantiles and diagnostics of every scalar, and the problems. Print it."""
         draws, log_weights = self._on_host((self.draws, self.log_weights), "summary()")
-        draws = blank_if_invalid(draws, self.valid, floats_only=False)
+        draws = blank_if_invalid(jax.tree.map(np.float64, draws), self.valid)
         weighting = self._weighting(log_weights)
         return Summary.of(draws, np.ndim(self.valid), weighting, self.problems, self.notes)
 
@@ -143,7 +143,8 @@ class Result(Struct):
         ArviZ has no weights, so weighted draws are resampled within each chain, with a warning.
 
         Args:
-            **options: For `arviz.from_dict`, such as `coords` and `dims`.
+            **options: For `arviz.from_dict`, such as `coords` and `dims`, and further groups,
+                such as `log_likelihood={"y": values}` with values `[chain, draw, ...]`.
         """
         parts = (self.draws, self.log_weights, self.info, getattr(self.kernel, "step_size", None))
         draws, log_weights, info, step_size = self._on_host(parts, "to_arviz()")
@@ -248,27 +249,16 @@ def _like(values: AnyArray, statistic: AnyArray) -> AnyArray:
 
 
 def checked(result: Result) -> Result:
-    """The result, after raising or warning about its problems if it is not traced."""
-    if not is_traced(result) and result.problems:
-        message = "\n".join(map(str, result.problems))
-        if not result.valid:
-            raise SamplingError(message, result)
+    """The result, after raising or warning about its problems, unless `jit` or `vmap` hides it."""
+    plain = jax.lax.stop_gradient(result) if is_traced(result) else result
+    if not is_traced(plain) and plain.problems:
+        message = "\n".join(map(str, plain.problems))
+        if not plain.valid:
+            raise SamplingError(message, plain)
         warnings.warn(message, SamplingWarning, stacklevel=3)
     return result
 
 
-def blank_if_invalid(tree: PyTree, valid: AnyArray, floats_only: bool = True) -> PyTree:
-    """NaN in place of the values of runs that are not valid."""
-    xp = namespace(tree, valid)
-    if xp is np and np.all(valid):
-        return tree
-
-    def blank(x: AnyArray) -> AnyArray:
-        if floats_only and not jnp.issubdtype(x.dtype, jnp.floating):
-            return x
-        is_kept = xp.expand_dims(valid, tuple(range(np.ndim(valid), x.ndim)))
-        if is_traced(x):  # a product, so that derivatives are NaN too
-            return x * jnp.where(is_kept, 1, jnp.nan).astype(x.dtype)
-        return xp.where(is_kept, x, xp.nan)
-
-    return jax.tree.map(blank, tree)
+def blank_if_invalid(tree: PyTree, valid: AnyArray) -> PyTree:
+    """NaN in place of the float values of runs that are not valid."""
+    return blank_unless(valid, tree, floats_only=True)

@@ -79,14 +79,15 @@ def sample(
     request = Request(
         warmup, draws, thin, record, progress, checkpoint, stream, mesh, backend, kernel is None
     )
-    target = inputs.gather_target(target, args, constraints)
     seed = seed_words(key)
+    target = inputs.gather_target(target, args, constraints)
     given = position.positions if isinstance(position, inputs.PerChain) else position
     if kernel is None:
         kernel = default_kernel(target, *inputs.first_and_count(position, chains))
     require_kernel(kernel)
     kernel.validate()
     kernel = kernel.resolved(target, given)
+    inputs.require_suitable(kernel, target)
     one, positions = inputs.starts(kernel, target, position, chains)
     target, kernel = inputs.bind_target(target, plain(one)), kernel.detached(plain(one))
     exact = isinstance(position, inputs.PerChain | Extended)

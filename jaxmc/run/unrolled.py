@@ -50,11 +50,11 @@ def _in_blocks(
         ends_row = is_due & ((within == window.thin - 1) | (steps == stop - 1))
         at = jnp.where(ends_row, row, job.capacity)
         rows = jax.tree.map(lambda x, y: x.at[at].set(y, mode="drop"), rows, new)
-        return first + batch.block, Chunk(None, states, counts, rows)
+        return first + batch.block, Chunk(tuner, states, counts, rows)
 
     # A step's place in its block decides how it is rounded, so it must not depend on `start`.
     first = start - lax.rem(start, jnp.int32(batch.block))
     rows = zeros(batch.row, job.capacity)
-    empty = Chunk(None, batch.inward(states), blank_counts(batch.chains), rows)
+    empty = Chunk(tuner, batch.inward(states), blank_counts(batch.chains), rows)
     chunk = lax.while_loop(lambda carry: carry[0] < stop, take_block, (first, empty))[1]
-    return chunk._replace(tuner=tuner, states=batch.outward(chunk.states))
+    return chunk._replace(states=batch.outward(chunk.states))

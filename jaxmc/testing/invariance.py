@@ -66,6 +66,8 @@ def check_invariance(
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(starts)}
     if len(lengths) != 1 or min(lengths) < (LEAST_CHAINS,):
         raise ValueError(f"exact must stack at least {LEAST_CHAINS} draws on the first axis.")
+    if all((np.asarray(leaf) == leaf[0]).all() for leaf in jax.tree.leaves(starts)):
+        raise ValueError("The exact draws are all the same. Draw with jax.random, from the key.")
 
     (states, fresh), snapshots = run_chains(step_key, kernel, target, starts, steps)
     names, name = entry_names(starts, 1), type(kernel).__name__

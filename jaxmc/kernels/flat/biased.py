@@ -67,6 +67,3 @@ def bin_value(by: Any, position: PyTree) -> Array:
     """`by(position)`, as a float. It need not be differentiable."""
     with full_precision():
         return as_scalar(by(lax.stop_gradient(position)), "by", position)
-
-
-entry = lookup

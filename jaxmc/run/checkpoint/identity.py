@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
-from jaxmc.core.arrays import Array, PyTree, is_traced
+from jaxmc.core.arrays import Array, PyTree, is_traced, take
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.layered import plain
@@ -40,7 +40,7 @@ def identify(
     seed: Array, kernel: Kernel, target: Target, positions: PyTree, exact: bool, request: Request
 ) -> dict[str, Any]:
     """All that decides a call's draws. Only "functions" depends on the releases in use."""
-    one = jax.tree.map(lambda x: x[0], positions)
+    one = take(positions, 0)
     record = request.record and trace(request.record, plain(one))
     starts = positions if exact else one
     programs = _programs(kernel, target, one) + [record] * bool(record)
