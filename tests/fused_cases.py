@@ -5,10 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.scipy import stats
 from scipy import special
 
 import jaxmc as mc
+from benchmarks import models
 from jaxmc.core.arrays import full_precision
 from jaxmc.core.tuner import Stage, Tuner, Window
 from jaxmc.run import xla_cpu
@@ -19,6 +21,7 @@ from jaxmc.run.fused.entries import given, stored_dtype
 from jaxmc.run.fused.launch import launch
 from jaxmc.run.fused.program import Program
 from tests.cases import CASES, ON_SKEWED
+from tests.helpers import quietly
 
 
 def _shift_logically(x, by):
@@ -224,3 +227,13 @@ def case_arguments(name, chains, **options):
     kernel, target, draws = CASES[name]
     starts = jax.tree.map(lambda x: jnp.asarray(x[:chains]), draws)
     return chunk_arguments(kernel, target, starts, **options)
+
+
+def assert_reference_posterior(name):
+    model = models.posterior(name)
+    if model is None:
+        pytest.skip(models.NO_DATA)
+    options = {"args": (model.data,), "constraints": model.constraints, "backend": "fused"}
+    draws = quietly(0, model.logdensity, model.start, mc.NUTS(), **options).draws
+    mean_error, sd_error, rhat = models.errors(model, draws)
+    assert mean_error < 4 and sd_error < 0.1 and rhat < 1.01

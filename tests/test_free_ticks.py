@@ -9,7 +9,8 @@ import jaxmc as mc
 from jaxmc.core.program import equations
 from jaxmc.core.ticking import Pace
 from jaxmc.run import host, loop, pacing
-from tests.helpers import assert_skewed, normal, quietly, skewed
+from jaxmc.tuning.default import DefaultTuner
+from tests.helpers import assert_mean, assert_skewed, normal, quietly, skewed
 
 slow = pytest.mark.slow
 SCALES = np.array([0.3, 1.0, 4.0])
@@ -58,6 +59,24 @@ def test_the_pace_changes_no_draw(kernel, pace, ticks, chains, monkeypatch, x64)
     assert_same(result, expected)
     monkeypatch.setattr(host, "_CHUNK_SECONDS", 0)  # chunks of one step, which end within rows
     np.testing.assert_array_equal(run().draws, result.draws)
+
+
+@slow
+def test_the_pace_follows_a_kernel_that_warm_up_wraps(monkeypatch):
+    """`ModeJumps` has no ticks. Here the second mode counts only once warm-up is under way."""
+    monkeypatch.setattr(pacing, "is_cpu", lambda: False)
+    monkeypatch.setattr(DefaultTuner, "revised", lambda self, *args: (late(self), args[3]))
+
+    def late(tuner):
+        seen = tuner.sighting
+        return tuner.replace(sighting=seen._replace(has_rival=np.False_, doubtful=seen.summits))
+
+    def logdensity(x):
+        return jnp.logaddexp(np.log(0.7) + normal(x - 20), np.log(0.3) + normal(x + 20))
+
+    result = quietly(0, logdensity, np.ones(2))
+    assert isinstance(result.kernel, mc.ModeJumps)
+    assert_mean(result, 0.7, lambda x: x[0] > 0)
 
 
 @slow

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxmc as mc
-from benchmarks import models
 from jaxmc.core.tuner import Tuner
 from jaxmc.run import backend, fused
 from jaxmc.run.advance import advance
@@ -22,6 +21,7 @@ from tests.fused_cases import (
     REQUIRED,
     SCHOOLS,
     StrictThreads,
+    assert_reference_posterior,
     assert_same_chunk,
     case_arguments,
     cheaply,
@@ -151,13 +151,7 @@ def test_sample_tunes_itself_and_finds_the_moments(kernel, chains, anywhere):
 @slow
 @pytest.mark.parametrize("name", ["eight_schools", "low_dim_gauss_mix", "garch11", "arK"])
 def test_reference_posterior(name, anywhere):
-    model = models.posterior(name)
-    if model is None:
-        pytest.skip(models.NO_DATA)
-    options = {"args": (model.data,), "constraints": model.constraints, "backend": "fused"}
-    draws = quietly(0, model.logdensity, model.start, mc.NUTS(), **options).draws
-    mean_error, sd_error, rhat = models.errors(model, draws)
-    assert mean_error < 4 and sd_error < 0.1 and rhat < 1.01
+    assert_reference_posterior(name)
 
 
 @slow

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxmc as mc
-from benchmarks import models
 from jaxmc.run import fused
 from jaxmc.run.advance import advance
 from jaxmc.run.fused import launch
@@ -21,6 +20,7 @@ from tests.fused_cases import (
     POSITIVE_TAU,
     REQUIRED,
     SCHOOLS,
+    assert_reference_posterior,
     assert_same_chunk,
     case_arguments,
     chunk_arguments,
@@ -163,13 +163,7 @@ def test_a_gpu_tunes_itself_and_finds_the_moments(chains):
 @on_gpu
 @pytest.mark.parametrize("name", ["eight_schools", "low_dim_gauss_mix", "garch11", "arK"])
 def test_reference_posterior_on_a_gpu(name):
-    model = models.posterior(name)
-    if model is None:
-        pytest.skip(models.NO_DATA)
-    options = {"args": (model.data,), "constraints": model.constraints, "backend": "fused"}
-    draws = quietly(0, model.logdensity, model.start, mc.NUTS(), **options).draws
-    mean_error, sd_error, rhat = models.errors(model, draws)
-    assert mean_error < 4 and sd_error < 0.1 and rhat < 1.01
+    assert_reference_posterior(name)
 
 
 @on_gpu

@@ -69,6 +69,24 @@ def test_free_ticks_on_a_mesh(pace, monkeypatch, x64):
 
 @needs_devices
 @slow
+def test_blocks_of_steps_on_a_mesh(monkeypatch, x64):
+    monkeypatch.setattr(pacing, "paced", lambda job, *_: job.replace(unrolled=3))
+    assert_same_when_sharded(mc.MALA(), chains=7)
+
+
+@needs_devices
+@slow
+def test_a_checkpointed_run_on_a_mesh_is_extended_exactly(tmp_path):
+    def run(draws, **options):
+        return quietly(0, skewed, np.zeros(2), chains=7, draws=draws, mesh=mesh(), **options)
+
+    run(20, checkpoint=tmp_path)
+    np.testing.assert_array_equal(run(50, checkpoint=tmp_path).draws, run(50).draws)
+    np.testing.assert_array_equal(mc.load(tmp_path).draws, run(50).draws)
+
+
+@needs_devices
+@slow
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: lambda _: jax.vmap(f)(jnp.arange(3))])
 def test_a_traced_run_on_a_mesh(wrap, x64):
     assert_same_when_sharded(mc.NUTS(), wrap=wrap)

@@ -14,7 +14,7 @@ from jaxmc.core.arrays import PyTree
 from jaxmc.core.target import Point
 from jaxmc.core.ticking import Pace
 from jaxmc.core.tuner import Stage, Tuner, Window
-from jaxmc.run import sharding
+from jaxmc.run import pacing, sharding
 from jaxmc.run.advance import Chunk, Counts
 from jaxmc.run.batch import Job
 from jaxmc.run.checkpoint.journal import Journal
@@ -124,7 +124,7 @@ class HostLoop:
         if window and window.stage < Stage.SETTLE:
             self.tuner = self.tuner.after_window(self._job.target, self.states, typed(window))
         if has_changed := layout != _layout(self.tuner):
-            self._advance = None
+            self._job, self._advance = pacing.paced(self._job, self.tuner, self.states), None
         return has_changed
 
     def _run(self, window: Window, steps: int) -> PyTree:

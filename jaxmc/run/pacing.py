@@ -31,8 +31,9 @@ _BLOCK_STEPS, _BLOCK_OPERATIONS, _BLOCK_NUMBERS = 8, 1200, 2**24
 
 def paced(job: Job, tuner: Tuner, states: Point) -> Job:
     """The job with the pace and the tile that suit its chains."""
-    if not isinstance(states, Point):
+    if not isinstance(states, Point) or (job.backend and job.backend.name != "xla"):
         return job
+    job = job.replace(pace=Pace.TOGETHER, ticks=1, unrolled=1)
     density, record = density_work(job.target, states), work(job.record, states)
     if density > _COSTLY:
         job = job.replace(tile=_WIDE_TILE)
@@ -54,35 +55,36 @@ def paced(job: Job, tuner: Tuner, states: Point) -> Job:
 
 
 def unhindered(loop: Callable[..., Chunk], job: Job, tuner: Tuner, *args: Any) -> Chunk:
-    """`loop(job, tuner, *args)`, such that under a user's `vmap` no run waits at each step."""
+    """`loop(job, tuner, *args)`, such that under a user's `vmap` no run waits at each step.
+
+    Whether there is a `vmap` shows only later, in a batching rule, which then swaps in the free
+    loop. Both loops are passed to it as `Program`s, since a rule may close over no traced value.
+    """
     if job.pace is not Pace.TOGETHER or not _can_tick(job, tuner, args[0]):
         return loop(job, tuner, *args)
-    inputs = (job, tuner, *args)
-    alone = trace(loop, *inputs)
+    leaves, treedef = jax.tree.flatten((job, tuner, *args))
+    together = trace(loop, job, tuner, *args)
     if _runs_best_alone(job):
-        return sequential_vmap(Program.__call__)(alone, jax.tree.leaves(inputs))
+        return sequential_vmap(Program.__call__)(together, leaves)
 
-    def traced_free(inputs: Any) -> Program:
-        return trace(loop, inputs[0].replace(pace=Pace.FREE, ticks=_TICKS), *inputs[1:])
+    def trace_free(leaves: list[Any]) -> Program:
+        job, *rest = jax.tree.unflatten(treedef, leaves)
+        return trace(loop, job.replace(pace=Pace.FREE, ticks=_TICKS), *rest)
 
-    # Users' code may close over traced values, which would be gone when the rule runs.
-    early = traced_free(inputs) if has_users_code(inputs) else None
-    treedef = jax.tree.structure(inputs)
-
-    def freely(_: Program, early: Program | None, leaves: list[Any]) -> Chunk:
-        return (early or traced_free(jax.tree.unflatten(treedef, leaves)))(leaves)
+    def run_free(_: Program, free: Program | None, leaves: list[Any]) -> Chunk:
+        return (free or trace_free(leaves))(leaves)
 
     def batched(size: int, flags: list[Any], *parts: Any) -> Any:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, jax.tree.leaves(flags))
-        leaves, structure = jax.tree.flatten(parts)
-        chunk = jax.vmap(lambda *leaves: freely(*jax.tree.unflatten(structure, leaves)), axes)(
-            *leaves
-        )
+        axes = [0 if flag else None for flag in jax.tree.leaves(flags)]
+        arrays, structure = jax.tree.flatten(parts)
+        chunk = jax.vmap(lambda arrays: run_free(*structure.unflatten(arrays)), [axes])(arrays)
         return chunk, jax.tree.map(lambda _: True, chunk)
 
-    either = custom_vmap(lambda alone, _, leaves: alone(leaves))
+    either = custom_vmap(lambda together, _, leaves: together(leaves))
     either.def_vmap(batched)
-    return either(alone, early, jax.tree.leaves(inputs))
+    # Tracing is put off until it is needed, unless users' code may close over traced values.
+    free = trace_free(leaves) if has_users_code((job, tuner, args)) else None
+    return either(together, free, leaves)
 
 
 def is_cpu() -> bool:

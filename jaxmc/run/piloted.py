@@ -10,9 +10,7 @@ from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel
 from jaxmc.core.layered import Extended, plain
 from jaxmc.core.target import Target
-from jaxmc.run.checkpoint.identity import identify
 from jaxmc.run.checkpoint.journal import Journal, checkpoint_of
-from jaxmc.run.checkpoint.results import add_findings, method_of
 from jaxmc.run.execute import execute
 from jaxmc.run.request import Request
 from jaxmc.run.result import Result
@@ -31,6 +29,10 @@ def execute_piloted(
     call = (seed, kernel, target, positions, exact, request)
     if request.checkpoint is None:
         return _both_runs(*call, lambda _: None)
+    # Most runs need neither, and importing them takes 50 ms.
+    from jaxmc.run.checkpoint.identity import identify
+    from jaxmc.run.checkpoint.results import add_findings, method_of
+
     heading = {"call": identify(*call), "method": method_of(kernel)}
     with checkpoint_of(request.checkpoint, heading["call"]) as store:
         result = _both_runs(*call, lambda name: Journal(store, name, heading))
