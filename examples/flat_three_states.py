@@ -1,4 +1,4 @@
-"""Wang-Landau on three states, with chosen visit frequencies.
+"""Wang-Landau on three states, with chosen visit frequencies, and its generalised form.
 
 python examples/flat_three_states.py [--plot three_states.png]
 """
@@ -65,7 +65,19 @@ def main(draws=5000, path=None):
     return result
 
 
+def generalized(draws=5000):
+    """With one bin for each state, any `rho` recovers the target."""
+    moves, results = mc.MetropolisHastings(propose, log_q), []
+    for rho in (0.0, 0.5, 1.0):
+        kernel = mc.GeneralizedWangLandau(moves, edges=[0, 1], by=label, rho=rho)
+        results.append(mc.sample(0, logdensity, 0, kernel, draws=draws))
+        masses = np.exp(results[-1].estimates["log_bin_mass"])
+        print(f"generalised, rho {rho} ", masses.round(4), "  exact", TARGET)
+    return results
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", help="where to save the figure; needs Matplotlib")
     main(path=parser.parse_args().plot)
+    generalized()

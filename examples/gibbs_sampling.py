@@ -52,19 +52,22 @@ forms = {
         lambda key, p: 0.8 * (3 - p["theta"]) + 0.8**0.5 * normal(key),
         lambda key, p: 3 - p["z"] + normal(key),
         0.8,
+        -4,
     ),
     "Centred": (
         lambda p: -((p["z"] - p["theta"]) ** 2) / 8 - (3 - p["z"]) ** 2 / 2,
         lambda key, p: (12 + p["theta"]) / 5 + 0.8**0.5 * normal(key),
         lambda key, p: p["z"] + 2 * normal(key),
         0.2,
+        1,
     ),
 }
-for name, (logdensity, draw_z, draw_theta, correlation) in forms.items():
+for name, (logdensity, draw_z, draw_theta, correlation, covariance) in forms.items():
     kernel = mc.Gibbs({"z": mc.Conditional(draw_z), "theta": mc.Conditional(draw_theta)})
     result = with_lag(mc.sample(1, logdensity, {"z": 0.0, "theta": 0.0}, kernel, draws=20_000))
     show(f"{name}: variance of theta", result, lambda p: (p["theta"][0] - 3) ** 2, 5)
     show(f"{name}: autocorrelation", result, lambda p: jnp.prod(p["theta"] - 3) / 5, correlation)
+    show(f"{name}: Cov(theta, z)", result, lambda p: (p["theta"][0] - 3) * p["z"][0], covariance)
 
 print("\nTwo normal columns, the second with four gaps")
 first = [-1.6, -1.1, -0.7, -0.3, 0.0, 0.2, 0.5, 0.9, 1.2, 1.7, 2.1, 2.4, 2.8, -0.2]

@@ -20,7 +20,9 @@ else:
     rng = np.random.default_rng(0)
     names = ["height", "weight", "age"]
     covariance = [[0.01, 1.0, 0.0], [1.0, 144.0, 30.0], [0.0, 30.0, 100.0]]
-    data = rng.multivariate_normal([1.7, 70.0, 40.0], covariance, 400)
+    truth = [1.7, 70.0, 40.0]
+    data = rng.multivariate_normal(truth, covariance, 400)
+    print(f"Simulated, with the exact means {truth}")
     data[rng.random(400) < np.where(data[:, 0] > 1.7, 0.8, 0.05), 1] = np.nan
     data[rng.random(400) < 0.1, 2] = np.nan
 

@@ -28,6 +28,11 @@ result = mc.sample(0, row, np.ones(10, np.int8), mc.lattice.RandomSite(), draws=
 show("Mean spin", result, row.magnetization, 0.119027)
 show("Energy", result, lambda spins: -row.bond_sum(spins) - row.spin_sum(spins), -2.193436)
 
+print("\nA periodic 4 x 4 lattice at a coupling of 0.4")
+square = mc.lattice.Ising((4, 4), beta=0.4)
+result = mc.sample(0, square, np.ones((4, 4), np.int8), draws=20_000, record=square.magnetization)
+show("Size of the mean spin", result, jnp.abs, 0.764712)
+
 print("\nHit-and-run in the unit ball of five dimensions")
 
 

@@ -54,6 +54,23 @@ for kernel in (mc.Exchange(), mc.Moller(), mc.DoubleMH()):
     )
     show(f"{type(kernel).__name__}: mean", result.mean(), result.mcse(), 0.327237)
 
+print("\nDouble MH on an open 3 x 3 lattice with a bond sum of 6: too few inner sweeps bias it")
+target = mc.Intractable(
+    lambda k: 0.0, lambda k: lattice.Ising((3, 3), k, periodic=False), spins[:3, :3]
+)
+couplings = (np.arange(1000) + 0.5) / 1000
+every = 2 * np.indices([2] * 9).reshape(3, 3, -1) - 1
+sums = (every[1:] * every[:-1]).sum((0, 1)) + (every[:, 1:] * every[:, :-1]).sum((0, 1))
+exact = np.average(couplings, weights=1 / np.exp(np.outer(couplings, sums - 6)).sum(1))
+for sweeps in (1, 4, 100):
+    kernel = mc.DoubleMH(lattice.RandomSite(heat_bath=True), sweeps, step_size=2.0)
+    result = mc.sample(
+        4, target, 0.3, kernel, constraints=mc.constraints.interval(0, 1), warmup=0, draws=10_000
+    )
+    if sweeps < 100:
+        print(f"  {f'With {sweeps}':44}{result.mean():10.5f} +- {result.mcse():.5f}")
+show(f"With {sweeps}", result.mean(), result.mcse(), exact)
+
 print("\nExact draws of 3 x 3 lattices: the mean bond sum")
 keys = jax.random.split(jax.random.key(5), 4000)
 models = (
@@ -63,3 +80,10 @@ models = (
 for model, exact in models:
     bonds = direct.average(jax.vmap(model.draw_exact)(keys), model.bond_sum)
     show(type(model).__name__, bonds.value, bonds.mcse, exact)
+
+print("\nAn open 3 x 3 autonormal lattice with a coupling of 0.2")
+log_z = lattice.Autonormal((3, 3), 0.2, periodic=False).log_normalizer()
+path = np.eye(3, k=1) + np.eye(3, k=-1)
+precision = np.eye(9) - 0.2 * (np.kron(path, np.eye(3)) + np.kron(np.eye(3), path))
+exact = np.linalg.slogdet(2 * np.pi * np.linalg.inv(precision))[1] / 2
+print(f"  {'log Z':44}{log_z:10.4f}   exact {exact:.4f}")
