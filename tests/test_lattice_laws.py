@@ -305,6 +305,19 @@ def test_an_odd_ring_with_two_colours_is_caught(monkeypatch):
 
 
 @slow
+def test_the_generator_and_the_single_chain_of_a_gpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    jax.clear_caches()
+    table = ORACLES["ising_kaufman"]
+    model, start = lattice.Ising((32, 32), table["K"][1]), np.ones((32, 32), np.int8)
+    result = quietly(0, model, start, chains=1, draws=40_000, record=model.energy)
+    jax.clear_caches()
+    assert_mean(result, table["L32"]["energy_per_site"][1])
+    assert result.mcse() < 1e-3
+
+
+@slow
 def test_random_bits_that_the_spins_of_a_word_share_are_caught(monkeypatch):
     right = packed.random_words
     monkeypatch.setattr(packed, "random_words", lambda *args: [-(x & 1) for x in right(*args)])

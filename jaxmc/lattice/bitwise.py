@@ -85,9 +85,13 @@ def below(words: Sequence[Array], index: Sequence[Array], thresholds: Array) -> 
     planes = PRECISION if len(words) == PRECISION else _PLANES
     shape = words[0].shape
     entries = [jnp.broadcast_to(entry, shape) for entry in thresholds]
+    # On a GPU each number worked out from the thresholds is an input of the sweep's kernel, and
+    # past 96 inputs XLA stores the random words. This table is one input.
+    table = jnp.stack([bit_at(thresholds, place) for place in range(PRECISION + 1)])
+    table = lax.optimization_barrier(table)
 
     def plane_at(place: int) -> Array:
-        return look_up(index, [bit_at(entry, place) for entry in entries])
+        return look_up(index, [jnp.broadcast_to(x, shape) for x in table[place]], _mix)
 
     is_below, is_tied = plane_at(PRECISION), jnp.full(shape, np.uint32(2**32 - 1))
     for plane, word in enumerate(words[:planes]):
@@ -101,6 +105,11 @@ def below(words: Sequence[Array], index: Sequence[Array], thresholds: Array) -> 
         is_below |= jnp.where(rest < limit, lane, 0)
         is_tied ^= lane
     return is_below
+
+
+def _mix(mask: Array, ones: Array, zeros: Array) -> Array:
+    """`blend`, with no term in `ones` and `zeros` alone."""
+    return (mask & ones) | (~mask & zeros)
 
 
 def count(words: Sequence[Array]) -> Array:

@@ -6,7 +6,6 @@ used and never stored, so the generator is most of the cost, and each platform g
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +13,10 @@ from jax import lax
 
 from jaxmc.core.arrays import Array
 
-Generator = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
-
 _ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
 _MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
 _KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
+_FIXED_KEY = np.array([0xA4093822, 0x299F31D0], np.uint32)  # digits of pi
 
 
 def threefry4(key: Sequence[Array], counter: Sequence[Array], rounds: int = 16) -> list[Array]:
@@ -62,16 +60,19 @@ def philox4(key: Sequence[Array], counter: Sequence[Array]) -> list[Array]:
 def random_words(seed: Array, stream: int, size: int, count: int) -> list[Array]:
     """`count` arrays of `size` words. They depend on the seed, the stream and the platform."""
 
-    def draw(generator: Generator, seed: Array) -> list[Array]:
-        index = lax.iota(jnp.uint32, size)
-        key, blank = [jnp.broadcast_to(word, size) for word in seed], jnp.zeros_like(index)
-        calls = (
-            generator(key, (index, blank + np.uint32(call), blank + np.uint32(stream), blank))
-            for call in range(-(-count // 4))
-        )
-        return [word for words in calls for word in words][:count]
+    def keyed(seed: list[Array], index: Array, call: int) -> list[Array]:
+        blank = jnp.zeros_like(index)
+        return threefry4(seed, (index, blank + np.uint32(call), blank + np.uint32(stream), blank))
 
-    branches: Any = {"cpu": threefry4, "default": philox4}
+    def counted(seed: list[Array], index: Array, call: int) -> list[Array]:
+        # A key that changed would bring 18 round keys, each a launch and an input of its own.
+        key = [jnp.full_like(index, word) for word in _FIXED_KEY]
+        return philox4(key, (index, seed[0], index ^ np.uint32(call << 16 | stream), seed[1]))
+
+    def draw(generator: Callable[..., list[Array]], seed: Array) -> list[Array]:
+        given = [jnp.broadcast_to(word, size) for word in seed], lax.iota(jnp.uint32, size)
+        return [x for call in range(-(-count // 4)) for x in generator(*given, call)][:count]
+
     return lax.platform_dependent(
-        seed, **{name: functools.partial(draw, g) for name, g in branches.items()}
+        seed, cpu=functools.partial(draw, keyed), default=functools.partial(draw, counted)
     )

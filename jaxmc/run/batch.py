@@ -107,6 +107,11 @@ class Batch:
 
     def each(self, function: Callable[..., Any], shared: PyTree, *batched: PyTree) -> PyTree:
         """`function(shared, *one)` for each chain."""
+        if self.chains == 1 and jax.default_backend() != "cpu":
+            # XLA drops an axis of one from some operations only, and then cannot fuse them.
+            return jax.tree.map(
+                lambda x: jnp.expand_dims(x, 0), function(shared, *take(batched, 0))
+            )
         if self.axis == 0:
             return jax.vmap(function, (None, *[0] * len(batched)))(shared, *batched)
         return vmap_last(function, shared, *batched, most=self._job.tile)
