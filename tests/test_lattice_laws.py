@@ -311,7 +311,7 @@ def test_the_generator_and_the_single_chain_of_a_gpu(monkeypatch):
     jax.clear_caches()
     table = ORACLES["ising_kaufman"]
     model, start = lattice.Ising((32, 32), table["K"][1]), np.ones((32, 32), np.int8)
-    result = quietly(0, model, start, chains=1, draws=40_000, record=model.energy)
+    result = quietly(0, model, start, chains=1, draws=120_000, record=model.energy)
     jax.clear_caches()
     assert_mean(result, table["L32"]["energy_per_site"][1])
     assert result.mcse() < 1e-3
