@@ -114,6 +114,16 @@ def test_a_state_that_passes_between_scaled_models_keeps_a_true_density():
 
 
 @slow
+@pytest.mark.parametrize("kernel", [None, mc.ParallelTempering(betas=[0.5, 1.0])], ids=type)
+def test_observables_refuses_a_model_at_another_temperature(kernel):
+    model = lattice.Ising((8, 8), 0.3, 0.1)
+    result = quietly(0, model, ONES, kernel, draws=100, thin=2, record=model.measure)
+    assert lattice.observables(model, result).specific_heat.value > 0
+    with pytest.raises(ValueError, match="another beta"):
+        lattice.observables(model.replace(beta=0.31), result)
+
+
+@slow
 def test_one_vmap_sweeps_temperatures_and_a_bad_member_spoils_only_itself():
     oracle = ORACLES["ising_kaufman"]
 

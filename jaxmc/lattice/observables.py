@@ -70,6 +70,8 @@ def observables(model: Any, result: Any) -> Observables:
             f"{series[0].shape} and the model's beta has shape {np.shape(model.beta)}."
         )
     beta, count = xp.asarray(model.beta, dtype), e.shape[0] * e.shape[1]
+    if xp is np:
+        _require_same_beta(model, result, series[0])
 
     def blanked(value: AnyArray, error: AnyArray) -> Measurement:
         return Measurement(*(xp.where(result.valid, x, xp.nan)[()] for x in (value, error)))
@@ -98,6 +100,20 @@ def observables(model: Any, result: Any) -> Observables:
             blanked(1 - fourth / (3 * second**2), diagnostics.mcse(linearised)),
             time(e),
             time(m),
+        )
+
+
+def _require_same_beta(model: Any, result: Any, energies: AnyArray) -> None:
+    """Another `beta` would scale the specific heat and the susceptibility."""
+    seen = result.info.log_density
+    if np.shape(seen) != energies.shape:
+        return
+    expected = -np.asarray(model.beta)[..., None] * model.size * np.asarray(energies)[..., -1]
+    agrees = np.isclose(np.asarray(seen)[..., -1], expected, rtol=1e-3, atol=1e-3).all(-1)
+    if (np.asarray(result.valid) & ~agrees).any():
+        raise ValueError(
+            "The run was made at another beta than this model's. For runs from a vmap over "
+            "temperatures, call observables inside the vmap, with each run's own model."
         )
 
 
