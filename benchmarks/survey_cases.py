@@ -1,10 +1,7 @@
-"""Every kernel at fixed settings on a count regression, each with what it is measured against.
-
-The yardstick is BlackJAX's own version where it has one. Otherwise it is BlackJAX's random walk,
-making as many density calls on as many states.
-"""
+"""Every kernel at fixed settings, each with its target and what it is measured against."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import blackjax
@@ -14,98 +11,160 @@ import numpy as np
 from blackjax.mcmc.slice import fixed_order, stepping_out
 
 import jaxmc as mc
+from benchmarks import survey_models as models
+from jaxmc import lattice
 
-# Rows of data, parameters and chains.
-SIZES = {"small": (30, 6, 4), "large": (400, 60, 32)}
+# Rows of data, parameters, chains, kept draws, and the shape of a lattice.
+SIZES = {"small": (30, 6, 4, 400, (12, 20)), "large": (400, 60, 32, 10, (48, 96))}
 MEMBERS = 8
 
 
+class Peer(NamedTuple):
+    """An algorithm in BlackJAX's form, on a model. A step costs about `cost` density calls."""
+
+    name: str
+    model: models.Model
+    init: Callable[..., Any]
+    step: Callable[..., Any]
+    cost: float = 1
+
+
 class Case(NamedTuple):
-    """`calls` are one member's density calls in a step; `None` counts gradients instead."""
+    """A kernel, or a function that builds it.
 
-    kernel: mc.Kernel
-    calls: int | None = 1
+    Attributes:
+        calls: How many of the peer's steps do the work of one member's step. `None` counts
+            gradients on both sides instead.
+        widths: For a ladder, the factor by which each rung's start is spread about the mean.
+    """
+
+    kernel: Any
+    model: models.Model
+    peer: Peer
+    calls: float | None = 1
     members: int = 1
-    peer: Any = None
-    dtype: Any = np.float32
+    widths: Any = 1
 
 
-@functools.cache
-def data(size):
-    rows, columns, _ = SIZES[size]
-    rng = np.random.default_rng(7)
-    features = rng.normal(size=(rows, columns)) / np.sqrt(columns)
-    counts = rng.poisson(np.exp(features @ rng.normal(0, 0.5, columns)))
-    return features.astype(np.float32), counts.astype(np.float32)
+class _State(NamedTuple):
+    position: Any
 
 
-def logdensity(x, features, counts):
-    rates = features @ x.astype(features.dtype)
-    return jnp.sum(counts * rates - jnp.exp(rates)) - 2 * jnp.sum(jnp.log1p(x**2 / 3))
+def against(kernel, model, step, cost, calls=1, name="plain JAX"):
+    """A case whose peer is a plain `step(key, position)`."""
+    peer = Peer(name, model, _State, lambda key, x: (_State(step(key, x.position)), None), cost)
+    return Case(kernel, model, peer, calls)
 
 
 def cases(size):
-    """By name, a function that builds the case."""
-    rows, d, _ = SIZES[size]
-    step, ones = (d / rows) ** 0.5, jnp.ones(d)
+    return _general(size) | _special(size)
+
+
+def _general(size):
+    """Kernels that need only a density."""
+    rows, d, *_ = SIZES[size]
+    model = models.counts(rows, d)
+    density, ones, step = model.target(model.data), jnp.ones(d), (d / rows) ** 0.5
     short, many = step / d**0.5, 2 * d + 4
-    density = functools.partial(logdensity, features=data(size)[0], counts=data(size)[1])
-    walk, betas = mc.RandomWalk(short), np.geomspace(0.3, 1, MEMBERS)
-    energy = -float(density(jnp.zeros(d)))
-    flat = {"edges": energy + np.linspace(-10, 60, 30), "walkers": MEMBERS}
+    mean, root = model.starts.mean(0), np.linalg.cholesky(np.cov(model.starts.T)).astype("f")
+    whiten, walk = np.linalg.inv(root), mc.RandomWalk(short)
+    betas, energy = np.geomspace(0.5, 1, MEMBERS), -float(density(model.starts[0]))
+    flat = {"edges": energy + np.linspace(-1, 3, 12) * d**0.5, "walkers": MEMBERS}
     ladder = {"betas": betas, "log_constants": -energy * betas}
+    population = {"members": MEMBERS}
+    rungs = population | {"widths": betas[:, None] ** -0.5}
 
     def nudge(key, x):
         return x + short * jax.random.normal(key, x.shape)
 
     def draw(key):
-        return step * jax.random.normal(key, (d,))
+        return mean + root @ jax.random.normal(key, (d,))
 
     def log_draw(x):
-        return -jnp.sum((x / step) ** 2) / 2
+        return -jnp.sum((whiten @ (x - mean)) ** 2) / 2
 
-    hmc = blackjax.hmc(density, step / 3, ones, 8)
-    nuts = blackjax.nuts(density, step / 3, ones)
+    def with_modes():
+        tuned = mc.sample(0, density, mean, mc.ModeJumps(walk), draws=4).kernel
+        return tuned.replace(kernel=walk)
+
     lines = {"initial_widths": 3 * step, "coordinate_order": fixed_order, "interval": stepping_out}
-    ellipses = blackjax.elliptical_slice(lambda x: density(x) + x @ x / 2, mean=0 * ones, cov=ones)
+    ellipse = {"mean": 0 * ones, "cov": ones}
+    rw = Peer("walk", model, *blackjax.normal_random_walk(density, short * ones))
+    irmh = Peer("irmh", model, *blackjax.irmh(density, draw, lambda _, to: log_draw(to.position)))
+    mala = Peer("mala", model, *blackjax.mala(density, step**2 / 18), 2)
+    hmc = Peer("hmc", model, *blackjax.hmc(density, step / 3, ones, 8), 8)
+    nuts = Peer("nuts", model, *blackjax.nuts(density, step / 3, ones), 24)
+    mams = Peer(
+        "adjusted_mclmc", model, *blackjax.adjusted_mclmc(density, step, num_integration_steps=4), 8
+    )
+    line = Peer("coordinate_slice", model, *blackjax.coordinate_slice(density, **lines), 6 * d)
+    ess = blackjax.elliptical_slice(lambda x: density(x) + x @ x / 2, **ellipse)
+    on = functools.partial(Case, model=model, peer=rw)
+    bits = models.whole(model, bool, 2)
     return {
-        "RandomWalk": Case(walk),
-        "CoordinateWalk": Case(mc.CoordinateWalk(step), d),
-        "HitAndRun": Case(mc.HitAndRun(step)),
-        "MultipleTry": Case(mc.MultipleTry(short), 7),
-        "MetropolisHastings": Case(mc.MetropolisHastings(nudge)),
-        "Independence": Case(mc.Independence(draw, log_draw)),
-        "AuxiliaryHastings": Case(
-            mc.AuxiliaryHastings(lambda k, x: (nudge(k, x), 0), lambda *_: 0.0)
+        "RandomWalk": on(walk),
+        "CoordinateWalk": on(mc.CoordinateWalk(step), calls=d),
+        "HitAndRun": on(mc.HitAndRun(step)),
+        "MultipleTry": on(mc.MultipleTry(short), calls=7),
+        "MetropolisHastings": on(mc.MetropolisHastings(nudge)),
+        "Independence": on(mc.Independence(draw, log_draw), peer=irmh),
+        "AuxiliaryHastings": on(mc.AuxiliaryHastings(lambda *a: (nudge(*a), 0), lambda *_: 0.0)),
+        "MultipleTryHastings": on(mc.MultipleTryHastings(nudge), calls=7),
+        "Entrywise": on(mc.Entrywise(mc.MetropolisHastings(nudge)), calls=d),
+        "Slice": on(mc.Slice(3 * step), peer=line),
+        "EllipticalSlice": on(mc.EllipticalSlice(), peer=Peer("elliptical_slice", model, *ess, 8)),
+        "MALA": on(mc.MALA(step / 3), peer=mala),
+        "HMC": on(mc.HMC(step / 3, 8), peer=hmc, calls=None),
+        "MAMS": on(mc.MAMS(step / 2, 8), peer=mams, calls=None),
+        "NUTS": on(mc.NUTS(step / 3), peer=nuts, calls=None),
+        "WALNUTS": on(mc.WALNUTS(step / 3), peer=nuts, calls=None),
+        "ModeJumps": on(with_modes, calls=2),
+        "Compose": on(mc.Compose(walk, mc.HitAndRun(step)), calls=2),
+        "Mixture": on(mc.Mixture(walk, mc.HitAndRun(step))),
+        "Gibbs": on(mc.Gibbs({range(d // 2): walk, range(d // 2, d): walk}), calls=2),
+        "BitFlip": on(mc.BitFlip(), model=bits, calls=d),
+        "Mutation": on(mc.Mutation(), model=bits),
+        "Enumerate": on(mc.Enumerate(3), model=models.whole(model, np.int32, 3), calls=2 * d),
+        "IntegerStep": on(mc.IntegerStep(1.0), model=models.whole(model, np.int32), calls=d),
+        "ParallelTempering": on(mc.ParallelTempering(walk, betas=betas), **rungs),
+        "SimulatedTempering": on(mc.SimulatedTempering(walk, **ladder)),
+        "Stretch": on(mc.Stretch(members=many), members=many),
+        "Snooker": on(mc.Snooker(members=many), calls=3, members=many),
+        "ConjugateGradientMC": on(
+            mc.ConjugateGradientMC(mc.MALA(short), **population), calls=13, **population
         ),
-        "MultipleTryHastings": Case(mc.MultipleTryHastings(nudge), 7),
-        "Entrywise": Case(mc.Entrywise(mc.MetropolisHastings(nudge)), d),
-        "Slice": Case(mc.Slice(3 * step), 5 * d, peer=blackjax.coordinate_slice(density, **lines)),
-        "EllipticalSlice": Case(mc.EllipticalSlice(0.0, 1.0), 6, peer=ellipses),
-        "MALA": Case(mc.MALA(step / 3), None, peer=blackjax.mala(density, step**2 / 18)),
-        "HMC": Case(mc.HMC(step / 3, 8), None, peer=hmc),
-        "MAMS": Case(mc.MAMS(step / 3, 8), None, peer=hmc),
-        "NUTS": Case(mc.NUTS(step / 3), None, peer=nuts),
-        "WALNUTS": Case(mc.WALNUTS(step / 3), None, peer=nuts),
-        "Compose": Case(mc.Compose(walk, mc.HitAndRun(step)), 2),
-        "Mixture": Case(mc.Mixture(walk, mc.HitAndRun(step))),
-        "Gibbs": Case(mc.Gibbs({range(d // 2): walk, range(d // 2, d): walk}), 2),
-        "BitFlip": Case(mc.BitFlip(), d, dtype=bool),
-        "Enumerate": Case(mc.Enumerate(3), 2 * d, dtype=np.int32),
-        "IntegerStep": Case(mc.IntegerStep(1.0), d, dtype=np.int32),
-        "ParallelTempering": Case(mc.ParallelTempering(walk, betas=betas), 1, MEMBERS),
-        "SimulatedTempering": Case(mc.SimulatedTempering(walk, **ladder)),
-        "Stretch": Case(mc.Stretch(members=many), 1, many),
-        "Snooker": Case(mc.Snooker(members=many), 3, many),
-        "ConjugateGradientMC": Case(
-            mc.ConjugateGradientMC(mc.MALA(short), members=MEMBERS), 13, MEMBERS
+        "SampleMH": on(mc.SampleMH(draw, log_draw, **population), peer=irmh, **population),
+        "EvolutionaryMC": on(mc.EvolutionaryMC(walk, betas=betas), calls=2.5, **rungs),
+        "DynamicWeighting": on(mc.DynamicWeighting(walk), calls=2),
+        "TemperedDynamicWeighting": on(mc.TemperedDynamicWeighting(walk, **ladder)),
+        "WangLandau": on(mc.WangLandau(walk, **flat), **population),
+        "SAMC": on(mc.SAMC(walk, t0=100, **flat), **population),
+        "GeneralizedWangLandau": on(mc.GeneralizedWangLandau(walk, **flat), **population),
+        "Multicanonical": on(mc.Multicanonical(walk, **flat), **population),
+    }
+
+
+def _special(size):
+    """Kernels that need more than a density, against the same step written plainly."""
+    rows, d, *_, shape = SIZES[size]
+    pairs, ising, (tours, two_opt) = models.pairs(d), models.ising(shape), models.salesman(3 * d)
+    unknown, abc, exchange, double, hits = models.simulated(rows)
+    halves = [range(d // 2), range(d // 2, d)]
+    gibbs = mc.Gibbs({half: mc.Conditional(models.draw_half(i)) for i, half in enumerate(halves)})
+    sweep = np.prod(shape) / (rows + d)  # about the density calls that a sweep is worth
+    inner = {"kernel": mc.MALA(0.5), "steps": models.INNER_STEPS, "step_size": 1.0}
+    return {
+        "Conditional": against(gibbs, pairs, models.plain_gibbs, 1),
+        "ExactSlice": against(mc.ExactSlice(models.draw_slice), pairs, models.plain_slice, 1),
+        "Exchange": against(mc.Exchange(1.0), unknown, exchange, 2),
+        "Moller": against(mc.Moller(1.0, anchor=unknown.starts.mean(0)), unknown, exchange, 2),
+        "DoubleMH": against(mc.DoubleMH(**inner), unknown, double, 2 * models.INNER_STEPS),
+        "ABCMetropolis": against(mc.ABCMetropolis(1.0), abc, hits, 0.6),
+        "HeatBath": against(lattice.HeatBath(), ising, models.plain_sweep, sweep),
+        "MetropolisSweep": against(lattice.MetropolisSweep(), ising, models.plain_sweep, sweep),
+        "RandomSite": against(lattice.RandomSite(), ising, models.plain_random_sites, 10 * sweep),
+        "SwendsenWang": against(
+            lattice.SwendsenWang(), ising, models.scipy_clusters, 10 * sweep, name="SciPy"
         ),
-        "SampleMH": Case(mc.SampleMH(draw, log_draw, members=MEMBERS), 1, MEMBERS),
-        "EvolutionaryMC": Case(mc.EvolutionaryMC(walk, betas=betas), 3, MEMBERS),
-        "DynamicWeighting": Case(mc.DynamicWeighting(walk), 2),
-        "TemperedDynamicWeighting": Case(mc.TemperedDynamicWeighting(walk, **ladder)),
-        "WangLandau": Case(mc.WangLandau(walk, **flat), 1, MEMBERS),
-        "SAMC": Case(mc.SAMC(walk, t0=100, **flat), 1, MEMBERS),
-        "GeneralizedWangLandau": Case(mc.GeneralizedWangLandau(walk, **flat), 1, MEMBERS),
-        "Multicanonical": Case(mc.Multicanonical(walk, **flat), 1, MEMBERS),
-    }, blackjax.normal_random_walk(density, short * ones)
+        "TwoOpt": against(mc.tours.TwoOpt(3 * d), tours, two_opt, 0.5, calls=3 * d),
+    }
