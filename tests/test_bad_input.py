@@ -98,6 +98,38 @@ def test_one_improper_parameter_is_named(logdensity, constraints):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("of_b", "constraint", "kernel"),
+    [
+        (lambda b: -jnp.log(b) - b**2, positive, None),
+        (lambda b: -2 * jnp.log(b) - b**2, positive, mc.RandomWalk()),
+        (lambda b: 3 * jnp.log(b) - jnp.log1p(-b), mc.constraints.interval(0, 1), None),
+        (lambda b: -jnp.log(b) - b, positive, mc.Gibbs({"a": mc.MALA(), "b": mc.Slice()})),
+    ],
+    ids=["1 / b", "1 / b**2", "Haldane", "in Gibbs"],
+)
+def test_a_density_that_is_improper_at_a_bound_is_named(of_b, constraint, kernel):
+    def logdensity(p):
+        return normal(p["a"]) + of_b(p["b"])
+
+    with pytest.raises(mc.SamplingError, match=r"'b'.*improper"):
+        quietly(0, logdensity, {"a": np.zeros(2), "b": 0.5}, kernel, constraints={"b": constraint})
+
+
+@pytest.mark.slow
+def test_mass_near_a_bound_is_not_called_improper():
+    def logdensity(p):
+        tiny = normal(jnp.log(p["tiny"]) + 74) - jnp.log(p["tiny"])  # at the middle probe
+        return tiny - 0.85 * jnp.log(p["gamma"]) - p["gamma"] - jnp.log1p(-p["beta"]) / 2
+
+    start = {"tiny": 1e-30, "gamma": 1.0, "beta": 0.5}
+    constraints = {"tiny": positive, "gamma": positive, "beta": mc.constraints.interval(0, 1)}
+    result = quietly(0, logdensity, start, constraints=constraints, draws=4000)
+    exact = np.array([-74, 0.15, 2 / 3])
+    assert_mean(result, exact, lambda p: jnp.stack([jnp.log(p["tiny"]), p["gamma"], p["beta"]]))
+
+
+@pytest.mark.slow
 def test_wide_heavy_tails_are_not_called_improper():
     result = quietly(0, lambda x: -jnp.log1p((x / 1e5) ** 2), 0.0, draws=4000)
     assert_mean(result, 0.5, lambda x: abs(x) < 1e5)

@@ -155,7 +155,7 @@ def run_from_host(
 
 
 def _require_hope(job: Job, start: Launch, states: Point, evidence: Evidence) -> None:
-    if start.real and has_run_away(start.real, start.given, states):
+    if start.real and has_run_away(job.target, start.real, start.given, states):
         unbounded = call(find_unbounded, job.target, start.real, start.given, states)
         evidence = evidence.replace(unbounded=np.asarray(unbounded))
     for problem in fatal_problems(evidence.replace(log_density=np.asarray(states.log_density))):

@@ -101,8 +101,8 @@ def fatal_problems(evidence: Evidence) -> Iterator[Problem]:
         name = evidence.names[leaf]
         yield Problem(
             "improper",
-            f"The chains ran away along '{name}', and the density does not fall off there: "
-            "it is improper.",
+            f"The chains ran away along '{name}', or up to its bound, and the density does not "
+            "fall off there: it is improper, or its mass lies beyond the range of floats.",
             f"Give '{name}' a proper prior or bounds, and check that the density uses it "
             "and has the right sign.",
             name,
