@@ -10,6 +10,7 @@ from jaxmc.core.block import BlockKey
 from jaxmc.core.cache import Cache, catch_up
 from jaxmc.core.errors import Problem, SamplingError
 from jaxmc.core.info import Breakdown, Info, totals
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.layered import Extended, start_of
 from jaxmc.core.position import as_arrays
 from jaxmc.core.random import Noise, NoiseShape, noise_from_key
@@ -213,7 +214,10 @@ class _KeyedKernel(Kernel):
         return NoiseShape(words=2)
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        result: Any = self.kernel.step(noise.key, target, state)
+        return with_flat_bits(lambda: self._step(noise.key, target, state))
+
+    def _step(self, key: Array, target: Target, state: Point) -> tuple[Point, Info]:
+        result: Any = self.kernel.step(key, target, state)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Info)):
             raise TypeError(
                 f"{type(self.kernel).__name__}.step must return a state and a jaxmc.Info; "

@@ -11,7 +11,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxmc.core.arrays import PyTree
 from jaxmc.core.chains_last import suits_last_axis, vmap_last
-from jaxmc.core.program import Program, trace
+from jaxmc.core.program import Program, equations, trace
+
+_LARGE_ARRAY, _NARROW_TILE, _WIDE_TILE = 256, 64, 1024
 
 
 def map_members(function: Callable[..., Any], *stacked: PyTree, size: int) -> PyTree:
@@ -46,11 +48,18 @@ def _plain_jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
     return _merged(*primals), jax.jvp(plain, ({i: leaves[i] for i in slopes},), (slopes,))[1]
 
 
+def _tile(program: Program) -> int:
+    """Large arrays leave the fastest cache anyway, and XLA shares a wide tile among the cores."""
+    sizes = (getattr(v.aval, "size", 0) for e in equations(program.code.jaxpr) for v in e.outvars)
+    return _WIDE_TILE if max(sizes, default=0) > _LARGE_ARRAY else _NARROW_TILE
+
+
 def _merging() -> Any:
     def run(program: Program, stacked: list[Any]) -> PyTree:
         if not suits_last_axis(chains=len(stacked[0])):
             return jax.vmap(program)(stacked)
-        outputs = vmap_last(Program.__call__, program, [jnp.moveaxis(x, 0, -1) for x in stacked])
+        last = [jnp.moveaxis(x, 0, -1) for x in stacked]
+        outputs = vmap_last(Program.__call__, program, last, most=_tile(program))
         return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), outputs)
 
     def batched(chains: int, flags: list[Any], program: Program, stacked: list[Any]) -> Any:

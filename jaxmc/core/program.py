@@ -8,6 +8,7 @@ call, the arrays it closed over become arguments, and the cache key is the trace
 import functools
 import hashlib
 import os
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ Options = tuple[tuple[str, Any], ...]
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+_INNER_KEYS: weakref.WeakKeyDictionary[Jaxpr, "_Keyed"] = weakref.WeakKeyDictionary()
 
 
 class Program(Struct):
@@ -48,7 +50,7 @@ def trace(function: Callable[..., Any], *args: PyTree) -> Program:
     """`function` as a program, for arguments of these shapes and dtypes."""
     # The new lambda defeats JAX's own cache of traces.
     closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
-    key = _Keyed(closed)
+    key = _Keyed(closed.jaxpr, closed)
     code = _without_constants(key)
     key.closed = None  # the cache may keep the key, and must not keep the data
     return Program(list(closed.consts), code, jax.tree.structure(shapes))
@@ -113,12 +115,13 @@ def _jit(function: Callable[..., Any], options: Options) -> Any:
 class _Keyed:
     """A traced program that compares by its structure."""
 
-    def __init__(self, closed: ClosedJaxpr) -> None:
+    def __init__(self, jaxpr: Jaxpr, closed: ClosedJaxpr | None = None) -> None:
         self.closed: Any = closed
-        self.key = _structure(closed.jaxpr)
+        self.key = _structure(jaxpr)
+        self._hash = hash(self.key)
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Keyed) and self.key == other.key
@@ -162,9 +165,9 @@ def _parameters(equation: JaxprEqn) -> Hashable:
 
 def _parameter(value: Any) -> Hashable:
     if isinstance(value, ClosedJaxpr):
-        return _structure(value.jaxpr), tuple(map(_digest, value.consts))
+        return _inner_key(value.jaxpr), tuple(map(_digest, value.consts))
     if isinstance(value, Jaxpr):
-        return _structure(value)
+        return _inner_key(value)
     if isinstance(value, tuple | list):
         return tuple(map(_parameter, value))
     if isinstance(value, np.ndarray | jax.Array):
@@ -174,6 +177,13 @@ def _parameter(value: Any) -> Hashable:
     except TypeError:
         return object()  # equal to nothing, so the program compiles again
     return value
+
+
+def _inner_key(jaxpr: Jaxpr) -> _Keyed:
+    """JAX hands out the same body for each call of a jitted function, so it is read only once."""
+    if jaxpr not in _INNER_KEYS:
+        _INNER_KEYS[jaxpr] = _Keyed(jaxpr)
+    return _INNER_KEYS[jaxpr]
 
 
 def _digest(value: Any) -> Hashable:

@@ -177,14 +177,18 @@ def draw_noise(seed: Array, step: Array, chain: Array, shape: NoiseShape, axis: 
 
 def noise_from_key(key: Any, shape: NoiseShape) -> Noise:
     """The noise of one step. Under `vmap` it is drawn for all keys in one flat pass."""
+    return _noise_from_words(seed_words(key), shape)
 
+
+@jax.jit(static_argnums=1)  # so that the generator is traced once for each shape
+def _noise_from_words(seeds: Array, shape: NoiseShape) -> Noise:
     @custom_vmap
     def draw(seeds: Array) -> Noise:
         words = jnp.moveaxis(seeds, -1, 0)
         return draw_noise(words, jnp.uint32(_OWN_STREAM), jnp.uint32(0), shape, seeds.ndim - 1)
 
     draw.def_vmap(lambda size, batched, seeds: (draw(seeds), Noise(True, True, True)))  # type: ignore[arg-type]
-    return draw(seed_words(key))
+    return draw(seeds)
 
 
 def unfused(compute: Callable[[], PyTree], word: Array) -> PyTree:

@@ -23,6 +23,8 @@ _TICKS = 4
 # What a free tick adds to a density call, in operations on numbers: for each coordinate, and once.
 _PER_COORDINATE, _PER_TICK = 30, 1000
 _FEW_CHAINS = 8
+# Under `vmap`, fewer chains of a cheap density lose less by waiting than free ticks would cost.
+_FEW_MAPPED = 32
 # For a density of this many operations, XLA shares a wide batch among the cores.
 _COSTLY, _WIDE_TILE = 4000, 1024
 # A block of steps on a GPU: its most steps, its operations, and the numbers in its states.
@@ -74,13 +76,19 @@ def unhindered(loop: Callable[..., Chunk], job: Job, tuner: Tuner, *args: Any) -
     def run_free(_: Program, free: Program | None, leaves: list[Any]) -> Chunk:
         return (free or trace_free(leaves))(leaves)
 
+    def run_together(together: Program, _: Program | None, leaves: list[Any]) -> Chunk:
+        return together(leaves)
+
+    chains, is_cheap = len(args[0].log_density), is_cpu() and job.tile != _WIDE_TILE
+
     def batched(size: int, flags: list[Any], *parts: Any) -> Any:
+        run = run_together if is_cheap and size * chains < _FEW_MAPPED else run_free
         axes = [0 if flag else None for flag in jax.tree.leaves(flags)]
         arrays, structure = jax.tree.flatten(parts)
-        chunk = jax.vmap(lambda arrays: run_free(*structure.unflatten(arrays)), [axes])(arrays)
+        chunk = jax.vmap(lambda x: run(*jax.tree.unflatten(structure, x)), [axes])(arrays)
         return chunk, jax.tree.map(lambda _: True, chunk)
 
-    either = custom_vmap(lambda together, _, leaves: together(leaves))
+    either = custom_vmap(run_together)
     either.def_vmap(batched)
     # Tracing is put off until it is needed, unless users' code may close over traced values.
     free = trace_free(leaves) if has_users_code((job, tuner, args)) else None
