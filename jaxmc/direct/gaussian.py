@@ -14,6 +14,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxmc.core.arrays import AnyArray, Array, blank_unless, is_traced, matmul, namespace
 from jaxmc.core.checks import count
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.random import as_key
 from jaxmc.direct.checks import as_real, verify
 
@@ -116,7 +117,10 @@ def _prepare(mean: Any, covariance: Any, values: Any, observed: Any) -> tuple[An
     if is_traced(patterns):
         which = np.arange(len(patterns))
     else:
-        patterns, which = np.unique(patterns, axis=0, return_inverse=True)
+        # As strings of bytes the rows sort many times faster than along an axis.
+        packed = np.ascontiguousarray(np.packbits(patterns, axis=1))
+        _, firsts, which = np.unique(packed.view(f"S{packed.shape[1]}"), True, True)
+        patterns = patterns[firsts]
     rows = jnp.broadcast_shapes(values.shape, observed.shape)[:-1]
     which = np.broadcast_to(which.reshape(observed.shape[:-1]), rows)
     valid &= verify((abs(mean) < np.inf).all(), "mean must be finite.")
@@ -153,7 +157,7 @@ def _draw(
     key: Array, mean: Array, covariance: Array, values: Array, patterns: Array, which: Array
 ) -> Array:
     coefficients = jax.vmap(_regression, (None, 0))(covariance, patterns)
-    noise = jax.random.normal(key, (*which.shape, len(mean)), mean.dtype)
+    noise = with_flat_bits(lambda: jax.random.normal(key, (*which.shape, len(mean)), mean.dtype))
     free = mean + matmul(noise, jnp.linalg.cholesky(covariance).T)
     return _pull(free, coefficients[which], values, patterns[which])
 
@@ -171,4 +175,5 @@ def _bartlett(key: Array, df: Array, scale: Array, shape: tuple[int, ...]) -> Ar
         product = matmul(factor.T, factor)
         return product / 2 + product.T / 2
 
-    return jax.vmap(one)(jax.random.split(key, math.prod(shape))).reshape(shape + scale.shape)
+    matrices = with_flat_bits(lambda: jax.vmap(one)(jax.random.split(key, math.prod(shape))))
+    return matrices.reshape(shape + scale.shape)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.arrays import Array, PyTree, full_precision, is_traced
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.program import Program, call, trace
 from jaxmc.core.random import NoiseShape, noise_from_key
 from jaxmc.core.target import as_scalar
@@ -46,7 +47,7 @@ def candidates(
         x = jax.tree.map(jnp.asarray, propose(key))
         return x, as_scalar(logdensity(x), "The log density", x), as_scalar(log_q(x), "log_q", x)
 
-    return jax.vmap(one)(jax.random.split(key, size))
+    return with_flat_bits(lambda: jax.vmap(one)(jax.random.split(key, size)))
 
 
 def log_weight(log_f: Array, log_q: Array) -> Array:

@@ -21,6 +21,7 @@ from jaxmc.core.arrays import (
 )
 from jaxmc.core.checks import count, require_functions
 from jaxmc.core.errors import SamplingWarning
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.position import precision
 from jaxmc.core.program import Program, call, equations, trace
 from jaxmc.core.random import as_key
@@ -114,7 +115,8 @@ def abc_rejection(
 
     def trial(key: Array, size: int) -> tuple[PyTree, Array, Array]:
         prior_key, simulation_key = jax.random.split(key)
-        thetas = jax.vmap(lambda key: draw_prior(key, *args))(jax.random.split(prior_key, size))
+        from_prior = jax.vmap(lambda key: draw_prior(key, *args))
+        thetas = with_flat_bits(lambda: from_prior(jax.random.split(prior_key, size)))
         distances = comparison.distances(simulation_key, thetas, args)
         return thetas, distances, distances < comparison.epsilon
 

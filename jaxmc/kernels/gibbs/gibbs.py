@@ -13,6 +13,7 @@ from jaxmc.core.cache import Cache
 from jaxmc.core.checks import require_choice, require_functions
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Kernel, VisitingKernel
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.position import as_arrays, cast_like, matched, widened
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target
@@ -110,7 +111,7 @@ class Conditional(VisitingKernel):
 
     def visit(self, noise: Noise, target: Target, point: Point) -> tuple[Point, Info]:
         own = point.position
-        drawn = self._draw(noise.key, own, target.whole(own), target.args)
+        drawn = with_flat_bits(lambda: self._draw(noise.key, own, target.whole(own), target.args))
         return Point(cast_like(drawn, own), None), Info()
 
     def _draw(self, key: Array, own: PyTree, whole: PyTree, args: tuple[Any, ...]) -> PyTree:

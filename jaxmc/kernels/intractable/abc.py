@@ -15,6 +15,7 @@ from jaxmc.core.checks import require, require_functions
 from jaxmc.core.errors import Problem, SamplingError
 from jaxmc.core.info import Breakdown, Fault, Info
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.position import matched
 from jaxmc.core.random import Noise
 from jaxmc.core.struct import Struct, static
@@ -71,7 +72,8 @@ class Comparison(Struct):
                 mine = matched(summary(simulated), observed, "The summary of a simulation")
                 return as_scalar((self.distance or _euclidean)(mine, observed), "distance", theta)
 
-            return jax.vmap(distance)(thetas, self._simulations(key, thetas, args))
+            each = jax.vmap(distance)
+            return with_flat_bits(lambda: each(thetas, self._simulations(key, thetas, args)))
 
 
 def _euclidean(first: PyTree, second: PyTree) -> Array:

@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 from jaxmc.core.arrays import Array, PyTree, full_precision, is_traced
 from jaxmc.core.errors import SamplingError
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.position import is_boolean, matched, size_of
 from jaxmc.core.target import as_target
 from jaxmc.kernels.gibbs.discrete import BitFlip
@@ -77,7 +78,7 @@ def exact_draw(model: Any, key: Array, like: PyTree, *limit: int) -> tuple[PyTre
         if hasattr(model, "try_draw_exact"):
             draw, succeeded = model.try_draw_exact(key, *limit)
         else:
-            draw, succeeded = model.draw_exact(key, *limit), True
+            draw, succeeded = with_flat_bits(lambda: model.draw_exact(key, *limit)), True
     draw = matched(draw, like, "The model's exact draw")
     return draw, succeeded & jnp.isfinite(log_weight(model, draw))
 

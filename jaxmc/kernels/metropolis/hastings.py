@@ -10,6 +10,7 @@ from jaxmc.core.accept import METROPOLIS, Rule, accept_or_reject
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.position import as_arrays, cast_like, matched, precision, widened
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target, as_scalar
@@ -51,11 +52,14 @@ class ProposalKernel(Kernel):
     def trial(self, key: Array, target: Target, origin: Point) -> tuple[Point, Array]:
         """A proposal, and its log Hastings ratio."""
         x = origin.position
-        y, auxiliary = self._propose(key, x)
-        y = cast_like(matched(y, x, "The proposal"), x)
-        back, forth = (
-            as_scalar(self._log_q(to, auxiliary, frm), "log_q", x) for to, frm in ((x, y), (y, x))
-        )
+
+        def proposed() -> tuple[PyTree, list[Array]]:
+            y, auxiliary = self._propose(key, x)
+            y = cast_like(matched(y, x, "The proposal"), x)
+            ways = ((x, y), (y, x))
+            return y, [as_scalar(self._log_q(to, auxiliary, frm), "log_q", x) for to, frm in ways]
+
+        y, (back, forth) = with_flat_bits(proposed)
         proposal = target.evaluate(y)
         return proposal, target.logdensity(proposal) - target.logdensity(origin) + (back - forth)
 

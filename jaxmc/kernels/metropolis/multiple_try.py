@@ -14,6 +14,7 @@ from jaxmc.core.accept import METROPOLIS, Rule, accept_or_reject, guard
 from jaxmc.core.arrays import Array, PyTree, take
 from jaxmc.core.checks import count
 from jaxmc.core.info import Info, faults_at
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.random import Noise, NoiseShape, choose
 from jaxmc.core.struct import static
 from jaxmc.core.target import Point, Target, Unconstrained
@@ -75,7 +76,7 @@ class MultipleTryHastings(MetropolisHastings):
         def trial(key: Array, origin: Point) -> tuple[Point, Array]:
             return self.trial(key, target, origin)
 
-        keys = jax.random.split(noise.key, 2 * self.tries - 1)
+        keys = with_flat_bits(lambda: jax.random.split(noise.key, 2 * self.tries - 1))
         return _try_several(trial, keys, noise.uniform, state, self.rule)
 
     def noise_shape(self, target: Target, position: PyTree) -> NoiseShape:

@@ -12,6 +12,7 @@ from jaxmc.core.arrays import Array, PyTree, take
 from jaxmc.core.checks import count
 from jaxmc.core.info import Info
 from jaxmc.core.kernel import require_start
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.layered import copies, plain
 from jaxmc.core.position import cast_like, matched, precision
 from jaxmc.core.random import Noise, NoiseShape, choose
@@ -64,8 +65,8 @@ class SampleMH(PopulationKernel):
         rows = noise.rows(self.tries or members)
 
         def candidate(noise: Noise) -> Point:
-            position = matched(self.propose(noise.key), like, "The proposal")
-            return target.evaluate(cast_like(position, like))
+            drawn = with_flat_bits(lambda: matched(self.propose(noise.key), like, "The proposal"))
+            return target.evaluate(cast_like(drawn, like))
 
         def log_misfit(point: Point) -> Array:
             """The log of `q / f`, the inverse of the importance weight."""

@@ -11,6 +11,7 @@ from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.checks import require_functions
 from jaxmc.core.info import Fault, Info
 from jaxmc.core.kernel import Kernel
+from jaxmc.core.keyed import with_flat_bits
 from jaxmc.core.position import as_arrays, cast_like, matched, precision, widened
 from jaxmc.core.random import Noise, NoiseShape
 from jaxmc.core.target import Point, Target
@@ -50,7 +51,8 @@ class ExactSlice(Kernel):
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         own, uniform = state.position, noise.uniform[0]
         height = target.logdensity(state) + jnp.log(uniform)
-        drawn = self._draw(noise.key, height, own, target.whole(own), target.args)
+        whole = target.whole(own)
+        drawn = with_flat_bits(lambda: self._draw(noise.key, height, own, whole, target.args))
         proposal = target.evaluate(cast_like(drawn, own))
         # With the height's own uniform, the accept test asks whether the draw is in the slice.
         log_ratio = target.logdensity(proposal) - target.logdensity(state)
