@@ -21,6 +21,7 @@ class _Search(NamedTuple):
     ticks: Array  # the same in all chains of a batch
     searching: Array
     angle: Array
+    sine_and_cosine: tuple[Array, Array]  # made a tick ahead, or XLA would make them for each entry
     low: Array
     high: Array
     point: Point
@@ -85,7 +86,7 @@ class EllipticalSlice(RealKernel):
         depth = jnp.log(noise.uniform[0])
 
         def tick(search: _Search) -> _Search:
-            sin, cos = jnp.sin(search.angle), jnp.cos(search.angle)
+            sin, cos = search.sine_and_cosine
             # Written as a change, it returns to exactly the same point as the angle vanishes.
             trial = view.evaluate(state.coordinates + (here * (cos - 1) + there * sin))
             prior_fall = sin * (sin * squares / 2 + cos * cross)
@@ -94,10 +95,12 @@ class EllipticalSlice(RealKernel):
             low = jnp.where(search.angle < 0, search.angle, search.low)
             high = jnp.where(search.angle < 0, search.high, search.angle)
             uniform = unit_interval(*threefry(noise.words, search.ticks, jnp.uint32(0)), dtype)
+            angle = low + uniform * (high - low)
             return _Search(
                 ticks=search.ticks + 1,
                 searching=search.searching & ~inside,
-                angle=low + uniform * (high - low),
+                angle=angle,
+                sine_and_cosine=(jnp.sin(angle), jnp.cos(angle)),
                 low=low,
                 high=high,
                 point=select(search.searching & inside, trial, search.point),
@@ -109,7 +112,8 @@ class EllipticalSlice(RealKernel):
             lambda search: any_chain(search.searching) & (search.ticks <= MAX_REJECTIONS),
             tick,
             _Search(
-                jnp.uint32(0), jnp.bool_(True), angle, angle - 2 * np.pi, angle, state, jnp.int32(0)
+                *(jnp.uint32(0), jnp.bool_(True), angle, (jnp.sin(angle), jnp.cos(angle))),
+                *(angle - 2 * np.pi, angle, state, jnp.int32(0)),
             ),
         )
         faults = end.faults | jnp.where(end.searching, jnp.int32(Fault.LOOP_CAP), 0)
