@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.nn import logsumexp
 
-from jaxmc.core.arrays import Array, PyTree, full_precision, matmul, take
+from jaxmc.core.arrays import Array, PyTree, full_precision, lookup, matmul, take
 from jaxmc.core.path import BaseReference
 from jaxmc.core.position import precision
 from jaxmc.core.random import Noise, NoiseShape, choose, draw_noise
@@ -48,9 +48,9 @@ class FittedReference(BaseReference):
         """Each component's weight times its density."""
         if self.inverses.ndim == 2:
             scores = self.inverses * (coordinates - self.means)
-        else:  # one product serves all components
-            scores = matmul(self.inverses.reshape(-1, len(coordinates)), coordinates)
-            scores = scores.reshape(self.means.shape) - jax.vmap(_times)(self.inverses, self.means)
+        else:
+            scores = _each_times(self.inverses, coordinates)
+            scores -= jax.vmap(_times)(self.inverses, self.means)
         squares = jnp.sum(scores**2, 1)
         constant = len(coordinates) * math.log(2 * math.pi) / 2
         return self.log_weights - self.log_volumes - constant - squares / 2
@@ -76,13 +76,12 @@ class FittedReference(BaseReference):
 
     def placed(self, component: Array, scores: Array) -> Array:
         """The coordinates that have these standard scores under one component."""
-        mean, factor = (jnp.asarray(x)[component] for x in (self.means, self.factors))
-        return mean + _times(factor, scores)
+        return lookup(self.means + _each_times(self.factors, scores), component)
 
     def scores(self, component: Array, coordinates: Array) -> Array:
         """The inverse of `placed`."""
-        mean, inverse = (jnp.asarray(x)[component] for x in (self.means, self.inverses))
-        return _times(inverse, coordinates - mean)
+        offset = coordinates - lookup(self.means, component)
+        return lookup(_each_times(self.inverses, offset), component)
 
     def trimmed(self) -> Self:
         """Untraced only: without the components that are not used."""
@@ -149,6 +148,13 @@ def overlap(seed: Array, view: Unconstrained, reference: FittedReference) -> Arr
 def _noise(seed: Array, index: Any, rows: int, shape: NoiseShape) -> Noise:
     step = jnp.uint32(FIRST_STEP + 2**21) + jnp.asarray(index).astype(jnp.uint32)
     return draw_noise(seed, step, jnp.arange(rows, dtype=jnp.uint32), shape, 1)
+
+
+def _each_times(factors: Array, vector: Array) -> Array:
+    """One product serves all components and chains, faster than copying a matrix for each chain."""
+    if factors.ndim == 2:
+        return factors * vector
+    return matmul(factors.reshape(-1, len(vector)), vector).reshape(factors.shape[:2])
 
 
 def _times(factor: Array, vector: Array) -> Array:
