@@ -6,7 +6,9 @@ relative accuracy, even if the chain is nearly reducible, where a general solver
 
 import numpy as np
 
-_LEAST_PIVOT = 1e-290
+_LEAST_PIVOT, _SAFE_RANGE = 1e-290, 1e100
+# In a block this small, the calls that halving takes cost more than the arithmetic.
+_SMALL_BLOCK = 64
 _OUT_OF_RANGE = (
     "The chain is reducible to float64: it passes between some of its states with a probability "
     f"under {_LEAST_PIVOT}."
@@ -15,9 +17,14 @@ _OUT_OF_RANGE = (
 
 def log_stationary(P: np.ndarray) -> np.ndarray:
     """The log of an irreducible chain's stationary law. The diagonal of `P` is not read."""
+    from scipy.linalg.blas import dtrsv
+
     factors = -P
     _factor(factors, np.zeros(len(P)))
-    # In logs, because the law may span more than the range of a float.
+    law = dtrsv(factors.T, np.eye(1, len(P), len(P) - 1)[0], diag=True)
+    if 1 / _SAFE_RANGE < law.min() <= law.max() < _SAFE_RANGE:
+        return np.log(law / law.sum())
+    # In logs, because the law spans too much of the range of a float, or more.
     log_law = np.zeros(len(P))
     with np.errstate(divide="ignore"):
         for state in range(len(P) - 2, -1, -1):
@@ -52,9 +59,8 @@ def _factor(block: np.ndarray, exits: np.ndarray) -> None:
     """
     from scipy.linalg.blas import dtrsm
 
-    if len(block) == 1:
-        block[0, 0] = exits[0]
-        return
+    if len(block) <= _SMALL_BLOCK:
+        return _factor_by_rows(block, exits)
     half = len(block) // 2
     first, right, below, last = (
         block[:half, :half],
@@ -72,6 +78,19 @@ def _factor(block: np.ndarray, exits: np.ndarray) -> None:
         last,
         exits[half:] - below @ dtrsm(1, first, exits[:half, None], lower=True, diag=True)[:, 0],
     )
+
+
+def _factor_by_rows(block: np.ndarray, exits: np.ndarray) -> None:
+    whole = np.column_stack([block, -exits])
+    for state in range(len(block) - 1):
+        row, column = whole[state, state + 1 :], whole[state + 1 :, state, None]
+        whole[state, state] = pivot = -row.sum()
+        if not pivot > _LEAST_PIVOT:
+            raise ValueError(_OUT_OF_RANGE)
+        column /= pivot
+        whole[state + 1 :, state + 1 :] -= column * row
+    block[:] = whole[:, :-1]
+    block[-1, -1] = -whole[-1, -1]
 
 
 def _log_sum(logs: np.ndarray) -> float:
