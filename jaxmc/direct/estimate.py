@@ -76,7 +76,7 @@ def mean_of(terms: AnyArray) -> Statistics:
     """The plain mean along the last axis."""
     xp = namespace(terms)
     # Squares of very large or very small terms would leave the range of a float.
-    scale = abs(terms).max(-1)
+    scale = xp.maximum(terms.max(-1), -terms.min(-1))
     scale = xp.where(scale > 0, scale, 1)
     scale = scale if xp is np else jax.lax.stop_gradient(scale)
     terms = terms / scale[..., None]

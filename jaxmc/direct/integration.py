@@ -71,6 +71,7 @@ def integrate(
     )
 
 
+@jax.jit
 def _substitute(u: Array, lower: Array, upper: Array, scale: Array) -> tuple[Array, Array]:
     """The point that a uniform stands for, and the derivative of that map."""
     has_lower, has_upper = jnp.isfinite(lower), jnp.isfinite(upper)

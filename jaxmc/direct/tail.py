@@ -53,7 +53,7 @@ def tail_shape(sizes: AnyArray) -> AnyArray:
     length = math.ceil(min(total / 5, 3 * math.sqrt(total)))
     largest: AnyArray
     if xp is np:
-        largest = -np.sort(np.partition(-sizes, length, -1)[..., : length + 1], -1)
+        largest = np.sort(np.partition(sizes, -length - 1, -1)[..., -length - 1 :], -1)[..., ::-1]
     else:
         largest = jax.lax.top_k(jax.lax.stop_gradient(sizes), length + 1)[0]
     excess = largest[..., :-1] - largest[..., -1:]
