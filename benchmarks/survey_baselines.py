@@ -112,7 +112,7 @@ def _annealed(seed, distances, steps):
 
 
 def tour(key, cities):
-    """Annealing with 2-opt moves, for about as long as it needs to come within 3%."""
+    """Annealing with as many 2-opt moves as all chains of `solve` try together."""
     distances = linalg.norm(cities[:, None] - cities, axis=-1)
     order = _annealed(key, distances, 100 * len(cities) ** 2)
     return distances[order, np.roll(order, 1)].mean()

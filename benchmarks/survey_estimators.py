@@ -89,7 +89,7 @@ def _on_chains(is_large):
     cities = default_rng(0).permutation(grid).astype("f")
 
     def tour(key, t):
-        return mc.tours.solve(key, t * cities, method="anneal", effort=0.1).length / len(cities)
+        return mc.tours.solve(key, t * cities, method="anneal", effort=0.05).length / len(cities)
 
     def theirs(function, **options):
         return jax.jit(lambda key, t: function(key, at, t, **options))
