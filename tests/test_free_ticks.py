@@ -10,6 +10,7 @@ from jaxmc.core.program import equations
 from jaxmc.core.ticking import Pace
 from jaxmc.run import host, loop, pacing
 from jaxmc.tuning.default import DefaultTuner
+from tests.cases import CASES
 from tests.helpers import assert_mean, assert_skewed, normal, quietly, skewed
 
 slow = pytest.mark.slow
@@ -23,6 +24,8 @@ def uneven(x, scales=SCALES):
 def at_pace(monkeypatch, pace, ticks):
     """Chains that keep together take that many steps in a block instead."""
     counts = {"unrolled" if pace is Pace.TOGETHER else "ticks": ticks}
+    if counts.get("unrolled", 1) > 1:
+        counts["may_mark"] = False  # as on a GPU
     monkeypatch.setattr(pacing, "paced", lambda job, *_: job.replace(pace=pace, **counts))
 
 
@@ -45,6 +48,8 @@ def assert_same(result, expected):
         pytest.param(mc.RandomWalk(), Pace.TOGETHER, 8, 3, marks=slow),
         pytest.param(mc.Compose(mc.MALA(), mc.RandomWalk()), Pace.TOGETHER, 2, 9, marks=slow),
         pytest.param(mc.Stretch(members=8), Pace.TOGETHER, 4, 2, marks=slow),
+        pytest.param(mc.ParallelTempering(mc.MALA(), rungs=3), Pace.TOGETHER, 2, 1, marks=slow),
+        pytest.param(mc.SAMC(mc.RandomWalk(), edges=[2.0, 4.0]), Pace.TOGETHER, 2, 2, marks=slow),
     ],
     ids=lambda x: type(x).__name__ if isinstance(x, mc.Kernel) else str(x),
 )
@@ -98,6 +103,16 @@ def test_a_gpu_reads_one_condition_for_a_block_of_ticks(kernel, monkeypatch):
     jax.eval_shape(lambda key: mc.sample(key, uneven, np.zeros(3), kernel, warmup=0), 0)
     names = [equation.primitive.name for equation in equations(seen[0].jaxpr)]
     assert (names.count("while"), names.count("cond")) == (1, 0)
+
+
+@slow
+@pytest.mark.parametrize("name", CASES)
+def test_every_kernel_has_a_loop_for_a_gpu(name, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    kernel, target, starts = CASES[name]
+    first = mc.PerChain(jax.tree.map(lambda x: x[:1], starts))
+    run = jax.jit(lambda key: mc.sample(key, target, first, kernel, warmup=20, draws=5).valid)
+    assert "stablehlo.while" in run.trace(0).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def calls_of_the_density(run):

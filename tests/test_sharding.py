@@ -70,7 +70,7 @@ def test_free_ticks_on_a_mesh(pace, monkeypatch, x64):
 @needs_devices
 @slow
 def test_blocks_of_steps_on_a_mesh(monkeypatch, x64):
-    monkeypatch.setattr(pacing, "paced", lambda job, *_: job.replace(unrolled=3))
+    monkeypatch.setattr(pacing, "paced", lambda job, *_: job.replace(unrolled=3, may_mark=False))
     assert_same_when_sharded(mc.MALA(), chains=7)
 
 
