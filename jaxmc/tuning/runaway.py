@@ -89,7 +89,7 @@ def find_unbounded(target: Target, real: Block, first: Point, states: Point) -> 
         is_lost = (distance[index] >= _RUNAWAY) & (overflows | (there > here - 1e-3).all())
         has_wall = (abs(wall) > _SUSPECT) & (abs(wall) < 0.9 * _RUNAWAY)
         is_reached = (abs(own) > abs(probes[0])) | (near_wall[0] > here - 1)
-        is_level = jnp.diff(jnp.stack(near_wall), axis=0).T > -np.array(_LEVEL, own.dtype)
+        is_level = -np.array(_LEVEL, own.dtype) < jnp.diff(jnp.stack(near_wall), axis=0).T
         return is_lost | (has_wall & is_reached.all() & is_level.all())
 
     # Other coordinates may rightly be wider than the one at fault.
