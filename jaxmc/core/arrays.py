@@ -33,7 +33,7 @@ def select(condition: Array, on_true: PyTree, on_false: PyTree) -> PyTree:
 
 def blank_unless(valid: AnyArray, tree: PyTree, floats_only: bool = False) -> PyTree:
     """NaN, or the lowest integer, in place of values whose leading axes are not `valid`."""
-    if not is_traced(valid) and np.all(valid):
+    if not is_traced(valid) and np.asarray(valid).all():  # under jit, its own all() would trace
         return tree
     xp = namespace(valid, tree)
 
