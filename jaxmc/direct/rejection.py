@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arrays import Array, PyTree, blank_unless
+from jaxmc.core.arrays import Array, PyTree, blank_unless, select
 from jaxmc.core.checks import count
+from jaxmc.core.lockstep import any_chain
 from jaxmc.core.random import as_key
 from jaxmc.direct.checks import all_finite, as_real, verify
 from jaxmc.direct.inversion import Sample
@@ -32,9 +33,9 @@ class Accepted(Sample):
 
 
 class _Progress(NamedTuple):
-    key: Array
+    key: Any
     draws: PyTree
-    found_at: Array  # each draw's place among all candidates
+    found_at: Any  # each draw's place among all candidates
     filled: Array
     tried: Array  # may wrap around: only differences are used
     least_log_c: Array
@@ -138,6 +139,8 @@ def _fill(
         return (now.filled < draws) & (waited < max_tries) & now.covered
 
     def try_batch(now: _Progress) -> _Progress:
+        """A finished run of a `vmap` stays as it is, without a pass over its draws."""
+        is_going = goes_on(now)
         key, propose_key, accept_key = jax.random.split(now.key, 3)
         points, log_f, log_q = _refuse_derivatives(propose_batch(propose_key))
         log_ratio, size = log_weight(log_f, log_q), len(log_f)
@@ -145,22 +148,24 @@ def _fill(
         rounding = jnp.finfo(log_f.dtype).eps * (1 + abs(log_f) + abs(log_q))
         covered = (log_ratio <= log_c + _ROUNDINGS * rounding) & (log_ratio < jnp.inf)
         filled = now.filled + jnp.cumsum(accepted, dtype=jnp.int32)
-        slots = jnp.where(accepted, filled - 1, draws)
+        slots = jnp.where(accepted & is_going, filled - 1, draws)
         places = now.tried + jnp.arange(1, size + 1, dtype=jnp.int32)
         kept, found_at = jax.tree.map(
             lambda old, new: old.at[slots].set(new, mode="drop"),
             (now.draws, now.found_at),
             (points, places),
         )
-        return _Progress(
-            key=key,
-            draws=kept,
-            found_at=found_at,
+        new = _Progress(
+            key=None,
+            draws=None,
+            found_at=None,
             filled=jnp.minimum(filled[-1], draws),
             tried=places[-1],
             least_log_c=jnp.maximum(now.least_log_c, log_ratio.max()),
             covered=(covered | (log_ratio == -jnp.inf)).all(),
         )
+        new = select(is_going, new, now._replace(key=None, draws=None, found_at=None))
+        return new._replace(key=key, draws=kept, found_at=found_at)
 
     points, log_f, _ = jax.eval_shape(propose_batch, key)
     start = _Progress(
@@ -172,4 +177,4 @@ def _fill(
         least_log_c=jnp.full((), -jnp.inf, log_f.dtype),
         covered=jnp.isfinite(log_c),
     )
-    return jax.lax.while_loop(goes_on, try_batch, start)
+    return jax.lax.while_loop(lambda now: any_chain(goes_on(now)), try_batch, start)

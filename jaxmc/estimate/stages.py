@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import logsumexp
 
-from jaxmc.core.arrays import Array, PyTree, is_traced, take, traced_once
+from jaxmc.core.arrays import Array, PyTree, is_traced, select, take, traced_once
 from jaxmc.core.layered import copies
+from jaxmc.core.lockstep import any_chain
 from jaxmc.core.path import Path
 from jaxmc.core.program import compiled
 from jaxmc.core.random import NoiseShape, draw_noise
@@ -62,9 +63,14 @@ def cool(seed: Array, path: Any, swarm: Particles, steps: Any, ess_share: Any) -
         return last
     stage = traced_once(lambda swarm: _stage(job, swarm, steps, ess_share))
     blank = jax.tree.map(jnp.zeros_like, stage.eval_shape(swarm)[1:])
-    return lax.while_loop(
-        lambda last: last[0].beta < 1, lambda last: stage(last[0]), (swarm, *blank)
-    )
+
+    def take_stage(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        """Under `vmap` the runs share the count of stages, so no loop within one is masked."""
+        number, last = carry
+        return number + 1, select(last[0].beta < 1, stage(last[0]._replace(stages=number)), last)
+
+    first = (jnp.int32(0), (swarm, *blank))
+    return lax.while_loop(lambda carry: any_chain(carry[1][0].beta < 1), take_stage, first)[1]
 
 
 def _stage(job: Job, swarm: Particles, steps: Array, ess_share: Any) -> tuple[Particles, Any, Any]:
