@@ -57,7 +57,7 @@ def _factor(block: np.ndarray, exits: np.ndarray) -> None:
 
     Recursion on halves puts nearly all the work into matrix products.
     """
-    from scipy.linalg.blas import dtrsm
+    from scipy.linalg.blas import dgemm, dtrsm
 
     if len(block) <= _SMALL_BLOCK:
         return _factor_by_rows(block, exits)
@@ -73,7 +73,7 @@ def _factor(block: np.ndarray, exits: np.ndarray) -> None:
         raise ValueError(_OUT_OF_RANGE)
     right[:] = dtrsm(1, first, right, lower=True, diag=True)
     below[:] = dtrsm(1, first, below, side=1)
-    last -= below @ right
+    last -= dgemm(1, right.T, below.T).T  # NumPy's own BLAS would fight SciPy's for the cores
     _factor(
         last,
         exits[half:] - below @ dtrsm(1, first, exits[:half, None], lower=True, diag=True)[:, 0],
