@@ -58,7 +58,7 @@ def train(key, advance, chains, t, size, steps):
 
     def step(carry, key):
         chains, slope = advance(key, *carry)
-        centre = carry[1] + 0.02 * (t - carry[1] - slope / size)
+        centre = carry[1] + 0.1 * (t - carry[1] - slope / size)
         return (chains, centre), centre
 
     keys = jax.random.split(jax.random.key(key), steps)
