@@ -57,7 +57,7 @@ def _draws_rows():
         }
         for name, (ours, theirs) in pairs.items():
             count = 4000 if name in ("RandomWalk", "MALA") else 1000
-            count //= (10 if size == 10 else 50) if ON_CPU else 1
+            count //= (2 if size == 10 else 10) if ON_CPU else 1
             fewer = count // (1 if ON_CPU else 8 if name == "NUTS" else 2)  # its rate is steady
             peer = best_time(steps.scanned(theirs.init, theirs.step, lambda _: 1, fewer), starts)[0]
             own = best_time(_run, density, starts, ours, count)[0]

@@ -58,6 +58,13 @@ from blackjax.diagnostics import effective_sample_size, potential_scale_reductio
 print(jax.jit(lambda x: (effective_sample_size(x), potential_scale_reduction(x)))(draws))
 """
 
+IMPORT = """
+import time, jax
+began = time.perf_counter()
+import jaxmc
+print(time.perf_counter() - began)
+"""
+
 
 def main(names):
     example = pathlib.Path(__file__).parents[1] / "examples" / "eight_schools.py"
@@ -82,3 +89,5 @@ def main(names):
         ["Library", "Seconds", "Ratio"],
         rows,
     )
+    seconds = min(float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3))
+    print(f"\n`import jaxmc` adds {seconds:.2f} s to `import jax`.")

@@ -6,6 +6,7 @@ of a process of its own, compilation included.
 """
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -69,7 +70,10 @@ def measure(name, chains, draws, dimension):
 
 def in_own_process(name, sizes):
     code = f"from benchmarks.scaling import measure; measure({name!r}, **{sizes})"
-    return np.array(json.loads(subprocess.check_output([sys.executable, "-c", code])))
+    # After a product, OpenBLAS's idle threads spin, which would count as the processor's time.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment)
+    return np.array(json.loads(printed))
 
 
 def main(names):

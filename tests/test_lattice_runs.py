@@ -186,6 +186,7 @@ def test_observables_and_their_errors_on_series_with_a_known_time():
         draws={"energy": e[picks], "abs_magnetization": m[picks]},
         valid=np.ones(200, bool),
         log_weights=None,
+        info=mc.Info(),
         evidence=types.SimpleNamespace(digest=None),
     )
     wanted = [

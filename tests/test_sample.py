@@ -212,7 +212,7 @@ def test_vmap_over_a_value_that_only_the_proposal_sees():
 @pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
 def test_the_derivative_of_draws_is_nan_not_a_biased_number(differentiate):
     def second_moment(scale):
-        result = mc.sample(0, lambda x: normal(x / scale), 0.0, mc.MALA(1.0), warmup=0, draws=50)
+        result = quietly(0, lambda x: normal(x / scale), 0.0, mc.MALA(1.0), warmup=0, draws=50)
         return jnp.mean(result.draws**2)
 
     assert np.isnan(differentiate(second_moment)(1.0))
