@@ -97,6 +97,11 @@ def assert_right(result, exact, fn, error):
     assert np.all(result.mcse(fn) < error)
 
 
+def expect_bias(request, applies):
+    reason = "Estimates from dynamic weights are biased; see docs/weighting.md."
+    request.applymarker(pytest.mark.xfail(applies, reason=reason, strict=True))
+
+
 def test_a_start_without_a_finite_density(run):
     with pytest.raises(mc.SamplingError, match="-inf"):
         run("bare log", (0.0, 0.0))
@@ -104,7 +109,8 @@ def test_a_start_without_a_finite_density(run):
         run("bare log", [[1, 0], [2, 0], [-1, 0], [1, 1]])
 
 
-def test_a_nan_gradient_at_the_start(run):
+def test_a_nan_gradient_at_the_start(run, name, request):
+    expect_bias(request, name == "DynamicWeighting")
     assert_right(run("cone", (0.0, 0.0)), 2, lambda p: jnp.hypot(p["a"], p["b"]), 0.1)
 
 
@@ -116,10 +122,11 @@ def test_the_where_trap(run, name):
     assert_right(run("where trap"), left / (left + right), lambda p: p["a"] < 0, 0.03)
 
 
-def test_a_bare_log(run):
+def test_a_bare_log(run, name, request):
     result = run("bare log")
-    assert_right(result, 2, lambda p: p["a"], 0.1)
     assert "nan_density" in causes(result)
+    expect_bias(request, name == "TemperedDynamicWeighting")
+    assert_right(result, 2, lambda p: p["a"], 0.1)
 
 
 def test_an_infinite_density(run):

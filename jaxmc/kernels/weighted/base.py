@@ -86,6 +86,12 @@ class WeightedKernel(Kernel):
     def weights_for(self, values: AnyArray, log_weights: AnyArray) -> AnyArray:
         return stratified_truncation(values, log_weights, self.strata, self.trim)
 
+    def notes(self, estimates: dict[str, Any]) -> list[str]:
+        return [
+            "Estimates from dynamic weights are biased, by up to a fifth in tests, and mcse does "
+            "not count that. Confirm them with an unweighted kernel."
+        ]
+
     def weight_estimates(self, log_weights: AnyArray, is_capped: AnyArray) -> dict[str, Any]:
         """How evenly the weights `[chain, draw]` are spread over a run, and how often capped."""
         xp, logs = namespace(log_weights), log_weights.ravel()

@@ -47,9 +47,9 @@ class DynamicWeighting(WeightedKernel):
     The R-type move keeps draws correctly weighted: `E[w h(x)]` stays proportional to `E h`. The
     draws without their weights do not follow the target. A step costs one density call, and a step
     of `between`. The weights have no finite long-run mean, so `Result.mean` truncates them, which
-    leaves a small bias. Without `between` on an unbounded space they degenerate. Prefer
-    `TemperedDynamicWeighting` for estimates. `theta`, `cap`, `strata` and `trim` are those of
-    `WeightedKernel`.
+    leaves a bias, of 18% on a target with exponential tails. Without `between` on an unbounded
+    space they degenerate. Prefer `ParallelTempering` for estimates. `theta`, `cap`, `strata`
+    and `trim` are those of `WeightedKernel`.
 
     Attributes:
         kernel: What proposes: `RandomWalk`, `MetropolisHastings`, `Independence` or
