@@ -72,6 +72,11 @@ def take(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda x: x[index], tree)
 
 
+def shapes_of_one(tree: PyTree) -> PyTree:
+    """The shapes of `take(tree, 0)`, for arrays or for shapes."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), tree)
+
+
 def lookup(table: AnyArray, *indices: Any) -> Array:
     """`table[indices]` for indices that are in range, without the checks that cost more."""
     return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -16,9 +16,8 @@ from jax.extend.core import JaxprEqn
 
 from jaxmc.core.arrays import Array, PyTree
 from jaxmc.core.chains_last import bind_equation, walk
-from jaxmc.core.lockstep import any_chain
 from jaxmc.core.program import equations
-from jaxmc.core.random import behind_branch, threefry
+from jaxmc.core.random import stored, threefry
 
 _THREEFRY = "threefry2x32"
 
@@ -77,9 +76,7 @@ def _generated(seeds: Array, shape: tuple[int, ...], bits: int | None) -> Array:
                 return high.astype(np.uint64) << 32 | low
             return high ^ low if bits else (high, low)
 
-        word = seeds.ravel()[:1].sum(dtype=np.uint32)  # a batch may be empty
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(hashed))
-        found = behind_branch(hashed, blank, any_chain(word | 1 != 0))
+        found = stored(hashed, seeds.ravel()[:1].sum(dtype=np.uint32))  # a batch may be empty
         found = found if bits else jnp.stack(found, -1)
         return found.reshape(*full[:-1], *shape, *found.shape[1:])
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from jaxmc.core.arrays import PyTree
+from jaxmc.core.arrays import PyTree, shapes_of_one
 from jaxmc.core.chains_last import suits_last_axis, vmap_last
 from jaxmc.core.program import Program, equations, trace
 
@@ -23,7 +23,7 @@ def map_members(function: Callable[..., Any], *stacked: PyTree, size: int) -> Py
     """
     if not suits_last_axis(size=size):
         return jax.vmap(function)(*stacked)
-    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stacked)
+    one = shapes_of_one(stacked)
     return _merged(trace(function, *one), jax.tree.leaves(stacked))
 
 

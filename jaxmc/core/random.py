@@ -157,7 +157,7 @@ def draw_noise(seed: Array, step: Array, chain: Array, shape: NoiseShape, axis: 
         if not count or jax.default_backend() != "cpu":  # a GPU would ask its host at a branch
             return (draw() if count else blank).reshape(index.shape)
         always = any_chain(jnp.ravel(seed[0])[0] | 1 != 0)
-        return behind_branch(draw, blank, always).reshape(index.shape)
+        return _behind_branch(draw, blank, always).reshape(index.shape)
 
     if shape.dtype == jnp.float64:
         normal = part(0, shape.normals, _precise_normal)
@@ -197,16 +197,16 @@ def unfused(compute: Callable[[], PyTree], word: Array) -> PyTree:
     `word` is any `uint32` that is not known while compiling.
     """
     compute = traced_once(compute)  # traced once, although it is used three times
-
-    def stored() -> PyTree:
-        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(compute))
-        return behind_branch(compute, blank, any_chain(word | 1 != 0))
-
-    return lax.platform_dependent(cpu=stored, default=compute)
+    return lax.platform_dependent(cpu=lambda: stored(compute, word), default=compute)
 
 
-def behind_branch(compute: Callable[[], PyTree], blank: PyTree, always: Array) -> PyTree:
-    """`compute()`, if `always` is true in a way that the compiler cannot see."""
+def stored(compute: Callable[[], PyTree], word: Array) -> PyTree:
+    """`unfused`, for code that runs on a CPU alone."""
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(compute))
+    return _behind_branch(compute, blank, any_chain(word | 1 != 0))
+
+
+def _behind_branch(compute: Callable[[], PyTree], blank: PyTree, always: Array) -> PyTree:
     # XLA does not fuse across a branch, nor see that this one is always taken. An optimisation
     # barrier does not stop fusion on JAX 0.10.
     return lax.cond(always, compute, lambda: blank)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap, sequential_vmap
 
+from jaxmc.core.arrays import shapes_of_one
 from jaxmc.core.kernel import Kernel, noise_driven
 from jaxmc.core.layered import start_of
 from jaxmc.core.program import Program, equations, has_users_code, trace
@@ -16,7 +17,7 @@ from jaxmc.core.ticking import Pace
 from jaxmc.core.tuner import Tuner
 from jaxmc.run.advance import Chunk
 from jaxmc.run.batch import Job
-from jaxmc.run.work import density_work, one_chain, work
+from jaxmc.run.work import density_work, work
 
 # A NUTS trajectory of 2**n - 1 points then idles for one tick, and its joins stay aligned.
 _TICKS = 4
@@ -107,7 +108,7 @@ def _runs_best_alone(job: Job) -> bool:
 
 def _steps_per_block(job: Job, tuner: Tuner, states: Point) -> int:
     """As many as compile quickly. A step that loops asks the host anyway, and gains nothing."""
-    program = jax.make_jaxpr(_one_step)(tuner.kernel, job.target, one_chain(states))
+    program = jax.make_jaxpr(_one_step)(tuner.kernel, job.target, shapes_of_one(states))
     names = [equation.primitive.name for equation in equations(program.jaxpr)]
     numbers = sum(x.size for x in jax.tree.leaves(states))
     fitting = min(_BLOCK_STEPS, _BLOCK_OPERATIONS // len(names), _BLOCK_NUMBERS // numbers)
@@ -124,7 +125,7 @@ def _one_step(kernel: Kernel, target: Target, state: Point) -> Any:
 def _can_tick(job: Job, tuner: Tuner, states: Point) -> bool:
     found: list[Any] = []
     if isinstance(states, Point):
-        one = one_chain(states)
+        one = shapes_of_one(states)
         jax.eval_shape(
             lambda kernel, *args: found.append(kernel.ticker(*args, Pace.FREE) is not None),
             *(tuner.kernel, job.target, one),

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
+from jaxmc.core.arrays import shapes_of_one
 from jaxmc.core.layered import plain, start_of
 from jaxmc.core.program import Program, trace
 from jaxmc.core.target import Point, Target
@@ -15,17 +16,12 @@ from jaxmc.core.target import Point, Target
 _PRODUCTS_PER_OPERATION = 4
 
 
-def one_chain(states: Point) -> Point:
-    """The shapes of one of these states."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), states)
-
-
 def work(function: Callable[..., Any] | None, states: Point) -> int:
     """About how many operations on numbers a function of one position makes."""
     if function is None:
         return 0
     if not isinstance(function, Program):
-        position = jax.eval_shape(lambda state: plain(start_of(state)), one_chain(states))
+        position = jax.eval_shape(lambda state: plain(start_of(state)), shapes_of_one(states))
         function = trace(function, position)
     return _of_program(function.code.jaxpr)
 
